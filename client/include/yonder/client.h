@@ -1,0 +1,84 @@
+// Yonder's C++ library. Start here, then read stream.h and host_channels.h.
+#ifndef YONDER_CLIENT_H_
+#define YONDER_CLIENT_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "yonder/connection.h"
+#include "yonder/event.h"
+#include "yonder/host_channels.h"
+#include "yonder/program.h"
+#include "yonder/status_macros.h"
+#include "yonder/stream.h"
+#include "yonder/variable.h"
+
+namespace yonder {
+
+namespace internal {
+struct Access;
+class ClientState;
+}  // namespace internal
+
+struct Device {
+  int id = 0;
+  std::string platform;
+  std::string kind;
+};
+
+// A session on a daemon, which owns every buffer, stream, event and program made through it.
+//
+// The library renews the session's lease. If the connection drops, it reconnects within the lease
+// and resumes, so that everything takes effect exactly once; failing that, every pending future
+// and all later work ends in UNAVAILABLE. Copies share the session, and the last one closes it.
+// Handles may outlive it, and then fail with FAILED_PRECONDITION. Thread-safe.
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. Empty means $YONDER_SERVER, or else the daemon's default.
+  static absl::StatusOr<Client> Connect(const std::string& address = "",
+                                        const ConnectOptions& options = {});
+
+  const std::vector<Device>& devices() const;
+
+  // These block until the daemon has the program. The first is for one whose source fixes its
+  // signature.
+  absl::StatusOr<Executable> Compile(const Program& program,
+                                     const CompileOptions& options = {}) const;
+  absl::StatusOr<Executable> CompileFor(const Program& program, const Signature& signature,
+                                        const CompileOptions& options = {}) const;
+  absl::StatusOr<Cluster> Register(const Program& program, CompileMode mode = CompileMode::kStrict,
+                                   const CompileOptions& options = {}) const;
+
+  Stream NewStream(int device = 0) const;
+  Event NewEvent() const;
+
+  // The handlers for later launches, where their own have none for a channel.
+  void SetHostChannels(HostChannels host) const;
+
+  // The committed variables that this identity may read, in one container or in all.
+  absl::StatusOr<std::vector<VariableInfo>> ListVariables(
+      const std::optional<std::string>& container = {}) const;
+  // Lets `readers` (identities, or "*" for all) read a container, in place of those who could.
+  absl::Status ShareContainer(const std::string& container,
+                              const std::vector<std::string>& readers) const;
+
+  // Stops all the work queued so far with CANCELLED. Does not wait.
+  void Cancel() const;
+
+  // Ends the session: work and compiles in progress end in CANCELLED, and all handles are freed.
+  // Waits for handlers that are running on other threads.
+  void Close() const;
+
+ private:
+  friend struct internal::Access;
+  Client() = default;
+
+  std::shared_ptr<internal::ClientState> state_;
+};
+
+}  // namespace yonder
+
+#endif  // YONDER_CLIENT_H_

@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+install_targets //server:yonderd //client/cli:yonder

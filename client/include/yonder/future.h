@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <type_traits>
+#include <utility>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
@@ -12,7 +13,13 @@
 namespace yonder {
 
 namespace internal {
+struct Access;
 class FutureState;
+
+// The part of Future that does not depend on its type. `state` may be null.
+bool IsReady(const FutureState* state);
+absl::Status Await(FutureState* state, absl::Duration timeout);
+void OnReady(FutureState* state, absl::AnyInvocable<void(const absl::Status&) &&> callback);
 }  // namespace internal
 
 // The outcome of work on the daemon. It ends exactly once, in a value or an error, even if the
@@ -23,19 +30,39 @@ class Future {
  public:
   using Outcome = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
 
-  bool IsReady() const;
+  // Names nothing: it has ended in an error.
+  Future() = default;
+
+  bool IsReady() const { return internal::IsReady(state_.get()); }
 
   // Blocks until the outcome is there. After `timeout` it gives DEADLINE_EXCEEDED, and the work
   // goes on. Inside a host handler or a stream's function, it gives FAILED_PRECONDITION if the work
   // is ordered after the caller's own, and so could never end.
-  Outcome Await(absl::Duration timeout = absl::InfiniteDuration()) const;
+  Outcome Await(absl::Duration timeout = absl::InfiniteDuration()) const {
+    return OutcomeOf(internal::Await(state_.get(), timeout));
+  }
 
   // Calls `callback` once: right here if the outcome is there, and otherwise on one of the
   // library's threads, never a network thread. It may block, and may use the client.
-  void OnReady(absl::AnyInvocable<void(const Outcome&) &&> callback) const;
+  void OnReady(absl::AnyInvocable<void(const Outcome&) &&> callback) const {
+    internal::OnReady(state_.get(), [self = *this, callback = std::move(callback)](
+                                        const absl::Status& status) mutable {
+      std::move(callback)(self.OutcomeOf(status));
+    });
+  }
 
  private:
+  friend struct internal::Access;
+
+  Outcome OutcomeOf(const absl::Status& status) const {
+    if constexpr (!std::is_void_v<T>) {
+      if (status.ok()) return *value_;
+    }
+    return status;
+  }
+
   std::shared_ptr<internal::FutureState> state_;
+  const T* value_ = nullptr;  // Owned by `state_`, and set by the time that it succeeds.
 };
 
 }  // namespace yonder

@@ -4,9 +4,13 @@
 #include <complex>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <iosfwd>
 #include <memory>
 #include <span>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -57,7 +61,15 @@ class Tensor {
   // These copy the elements, and fail if their number is not the shape's.
   static absl::StatusOr<Tensor> FromBytes(Shape shape, std::span<const std::byte> bytes);
   template <Element T>
-  static absl::StatusOr<Tensor> FromValues(Dims dims, const std::vector<T>& values);
+  static absl::StatusOr<Tensor> FromValues(Dims dims, const std::vector<T>& values) {
+    Shape shape{kElementTypeOf<T>, std::move(dims)};
+    if constexpr (std::is_same_v<T, bool>) {
+      const std::vector<uint8_t> unpacked(values.begin(), values.end());
+      return FromBytes(std::move(shape), std::as_bytes(std::span(unpacked)));
+    } else {
+      return FromBytes(std::move(shape), std::as_bytes(std::span(values)));
+    }
+  }
 
   // Gathers elements that lie `byte_strides` apart, one stride per dimension, of any sign.
   static absl::StatusOr<Tensor> FromStrided(Shape shape, const std::byte* first,
@@ -73,29 +85,47 @@ class Tensor {
 
   // The elements, valid while a copy of this tensor lives. Fails if T is not their type.
   template <Element T>
-  absl::StatusOr<std::span<const T>> Values() const;
+  absl::StatusOr<std::span<const T>> Values() const {
+    if (absl::Status status = CheckView(kElementTypeOf<T>, alignof(T)); !status.ok()) return status;
+    return std::span(reinterpret_cast<const T*>(bytes_.data()), bytes_.size() / sizeof(T));
+  }
   // The one element. Fails if T is not its type, or there is not exactly one.
   template <Element T>
-  absl::StatusOr<T> Value() const;
+  absl::StatusOr<T> Value() const {
+    if (absl::Status status = CheckSingle(kElementTypeOf<T>); !status.ok()) return status;
+    T value;
+    std::memcpy(&value, bytes_.data(), sizeof(T));
+    return value;
+  }
 
   // Such as "f32[2,2] {{1, 2}, {3, 4}}". Beyond `max_elements`, the middles are left out.
   std::string ToString(size_t max_elements = 1000) const;
 
   // Compares shapes and bytes.
   friend bool operator==(const Tensor& a, const Tensor& b);
+  friend std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
  private:
+  Tensor(Shape shape, std::span<const std::byte> bytes, std::shared_ptr<const void> owner);
+
+  absl::Status CheckView(ElementType type, size_t alignment) const;
+  absl::Status CheckSingle(ElementType type) const;
+
   Shape shape_;
   std::span<const std::byte> bytes_;
   std::shared_ptr<const void> owner_;
 };
 
 template <Element T>
-Tensor Scalar(T value);
+Tensor Scalar(T value) {
+  return *Tensor::FromBytes({kElementTypeOf<T>, {}}, std::as_bytes(std::span(&value, 1)));
+}
 
 // A tensor of one dimension.
 template <Element T>
-Tensor Vector(const std::vector<T>& values);
+Tensor Vector(const std::vector<T>& values) {
+  return *Tensor::FromValues({static_cast<int64_t>(values.size())}, values);
+}
 
 }  // namespace yonder
 

@@ -30,12 +30,10 @@ struct Lowered {
 bool NeedsLowering(const CompileJob& job, std::string_view source);
 
 // Gives a cluster's description if that is the job's goal, or if neither the job nor the source
-// fixes a signature; otherwise a module too. `platform` is PJRT's name for the one that will run
-// it, such as "cpu" or "cuda".
+// fixes a signature; otherwise a module too.
 //
 // TensorFlow aborts on some programs, so only a worker may call this. Not thread-safe.
-absl::StatusOr<Lowered> Lower(const CompileJob& job, std::string_view source,
-                              std::string_view platform = "cpu");
+absl::StatusOr<Lowered> Lower(const CompileJob& job, std::string_view source);
 
 }  // namespace yonder::device
 

@@ -1,0 +1,51 @@
+// Reads and rewrites the signature of `@main` in a StableHLO module.
+#ifndef YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_
+#define YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "yonder/v1/program.pb.h"
+
+namespace yonder::device {
+
+// A module as MLIR's printer writes it, in which a function's signature is one line. It works on
+// text because TensorFlow's library exports MLIR's parser and printer, but not its builders.
+class ModuleText {
+ public:
+  // Fails unless there is a `@main` whose parameters and results are all tensors or tokens.
+  // `text` must outlive the result.
+  static absl::StatusOr<ModuleText> Read(std::string_view text);
+
+  // The platform index of a multi-platform export is marked as a constant.
+  const v1::ProgramDescription& description() const { return description_; }
+
+  // The module with the shapes of `bound`, which is the description as bound to `signature`, and
+  // with the values of its constants in place of their parameters. Shape refinement then carries
+  // both through the rest of the module.
+  std::string Bind(const v1::ProgramDescription& bound, const v1::Signature& signature) const;
+
+ private:
+  // The parts of `%name: tensor<2x?xelement> attributes`.
+  struct Value {
+    std::string_view name;
+    std::string_view type;
+    std::string_view element;
+    std::string_view attributes;
+  };
+
+  ModuleText() = default;
+  static absl::StatusOr<Value> ReadValue(std::string_view text, v1::Shape* shape);
+
+  std::string_view head_;     // Up to the first parameter.
+  std::string_view results_;  // From after the last parameter to the end of the line.
+  std::string_view body_;
+  std::vector<Value> parameters_;
+  v1::ProgramDescription description_;
+};
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_

@@ -1,15 +1,17 @@
 #include "device/xla/tensorflow/function.h"
 
+#include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <map>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "device/xla/tensorflow/cluster.h"
 #include "device/xla/tensorflow/data_types.h"
 #include "device/xla/tensorflow/host_transfers.h"
@@ -46,8 +48,14 @@ const std::set<std::string>& LowerableOps() {
 absl::Status Tidy(const absl::Status& status) {
   if (status.ok()) return status;
   std::string_view text = status.message();
-  for (const std::string_view tail : {"\n\nStack trace for op", "\n\t [[", "\n\nThe op is created",
-                                      "\nThis error might be", "\n\nThis error means"}) {
+  if (absl::ConsumePrefix(&text, "Read variable failure ")) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(text.substr(0, text.find('.')),
+                     " is a variable that is not initialised, and the function reads it"));
+  }
+  for (const std::string_view tail :
+       {"\n\tLocal lookup failed", "\n\nStack trace for op", "\n\t [[", "\n\nThe op is created",
+        "\nThis error might be", "\n\nThis error means"}) {
     text = text.substr(0, text.find(tail));
   }
   std::string message = absl::StrReplaceAll(text, {{"{{node ", "node "}, {"}}", ""}, {"\n", " "}});
@@ -71,7 +79,11 @@ absl::StatusOr<std::string> FindEntry(const tf::FunctionLibraryDefinition& funct
       for (const std::string& callee : Callees(functions, node)) roots.erase(callee);
     }
   }
-  if (name.empty() && roots.size() == 1) return *roots.begin();
+  std::vector<std::string> matches;
+  std::ranges::copy_if(roots, std::back_inserter(matches), [&](std::string_view root) {
+    return name.empty() || root.substr(0, root.rfind('_')) == absl::StrCat("__inference_", name);
+  });
+  if (matches.size() == 1) return matches.front();
   return absl::InvalidArgumentError(absl::StrCat(
       name.empty() ? "name the function to run"
                    : absl::StrCat("there is no function \"", name, "\""),
@@ -113,13 +125,12 @@ const tf::TensorShapeProto* TracedShape(const tf::FunctionDef& function, int ind
   if (input.type() == tf::DT_RESOURCE) {
     return input.handle_data_size() == 1 ? &input.handle_data(0).shape() : nullptr;
   }
-  const auto attributes = function.arg_attr().find(index);
-  if (attributes == function.arg_attr().end()) return nullptr;
-  const auto shapes = attributes->second.attr().find("_output_shapes");
-  if (shapes == attributes->second.attr().end() || shapes->second.list().shape_size() != 1) {
-    return nullptr;
+  for (const auto& [position, attributes] : function.arg_attr()) {
+    if (std::cmp_not_equal(position, index)) continue;
+    const tf::AttrValue* shapes = tf::AttrSlice(&attributes.attr()).Find("_output_shapes");
+    if (shapes != nullptr && shapes->list().shape_size() == 1) return &shapes->list().shape(0);
   }
-  return &shapes->second.list().shape(0);
+  return nullptr;
 }
 
 absl::Status DescribeParameter(const tf::FunctionDef& function, int index,
@@ -270,7 +281,8 @@ absl::StatusOr<Lowered> LowerFunction(const CompileJob& job, std::string_view li
   proto.clear_gradient();
   proto.clear_registered_gradients();
   tf::FunctionLibraryDefinition functions(tf::OpRegistry::Global(), tf::FunctionDefLibrary());
-  YONDER_RETURN_IF_ERROR(Tidy(functions.AddLibrary(std::move(proto))));
+  // This must be a copy, which gives the maps TensorFlow's own hashes: see exports.lds.
+  YONDER_RETURN_IF_ERROR(Tidy(functions.AddLibrary(tf::FunctionDefLibrary(proto))));
   YONDER_ASSIGN_OR_RETURN(name, FindEntry(functions, name));
   std::map<std::string, bool> finished;
   LowerableOps();

@@ -9,8 +9,9 @@
 
 namespace yonder::device {
 
-// As Lower, for the function `name` in a serialized `tensorflow.FunctionDefLibrary`. The name may
-// be empty if only one function is called by no other.
+// As Lower, for the function `name` in a serialized `tensorflow.FunctionDefLibrary`. Among those
+// that no other calls, `f` also finds `__inference_f_123`, as `tf.function` names it, and an empty
+// name finds the only one.
 absl::StatusOr<Lowered> LowerFunction(const CompileJob& job, std::string_view library,
                                       std::string name);
 

@@ -140,6 +140,18 @@ absl::StatusOr<ModuleText> ModuleText::Read(std::string_view text) {
   return module;
 }
 
+std::optional<ModuleText> ModuleText::AssertionsOnly(std::string& storage) const {
+  const size_t end = body_.find("\n  }");
+  const size_t last = body_.substr(0, end).rfind("\n    stablehlo.custom_call @shape_assertion(");
+  if (end == kNone || last == kNone) return std::nullopt;
+  storage =
+      absl::StrCat(body_.substr(0, body_.find('\n', last + 1)), "\nreturn", body_.substr(end));
+  ModuleText shortened = *this;
+  shortened.results_ = " {";
+  shortened.body_ = storage;
+  return shortened;
+}
+
 std::string ModuleText::Bind(const v1::ProgramDescription& bound,
                              const v1::Signature& signature) const {
   std::vector<std::string> parameters;

@@ -2,6 +2,7 @@
 #ifndef YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_
 #define YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,10 @@ class ModuleText {
   // with the values of its constants in place of their parameters. Shape refinement then carries
   // both through the rest of the module.
   std::string Bind(const v1::ProgramDescription& bound, const v1::Signature& signature) const;
+
+  // The same module with a `@main` that ends at its last shape assertion and has no results, if it
+  // has any assertion. The result refers to `storage` too.
+  std::optional<ModuleText> AssertionsOnly(std::string& storage) const;
 
  private:
   // The parts of `%name: tensor<2x?xelement> attributes`.

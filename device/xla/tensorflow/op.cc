@@ -1,6 +1,7 @@
 #include "device/xla/tensorflow/op.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <set>
 #include <string_view>
@@ -131,8 +132,12 @@ class OpNode {
     YONDER_RETURN_IF_ERROR(SetGivenAttributes(op));
     YONDER_RETURN_IF_ERROR(InferLengths());
     YONDER_RETURN_IF_ERROR(InferTypes());
-    tf::AddDefaultsToNodeDef(definition_, &node_);
+    for (const tf::OpDef::AttrDef& attribute : definition_.attr()) {
+      if (attribute.has_default_value())
+        attributes_.try_emplace(attribute.name(), attribute.default_value());
+    }
     YONDER_RETURN_IF_ERROR(CheckAttributes());
+    for (const auto& [name, value] : attributes_) tf::AddNodeAttr(name, value, &node_);
     YONDER_RETURN_IF_ERROR(CheckShapes());
 
     tf::DataTypeVector inputs;
@@ -162,8 +167,8 @@ class OpNode {
   }
 
  private:
-  tf::AttrValue& Attribute(const std::string& name) { return (*node_.mutable_attr())[name]; }
-  bool Has(const std::string& name) const { return node_.attr().contains(name); }
+  tf::AttrValue& Attribute(const std::string& name) { return attributes_[name]; }
+  bool Has(const std::string& name) const { return attributes_.contains(name); }
 
   static const std::string& LengthAttribute(const ArgDef& group) {
     return group.number_attr().empty() ? group.type_list_attr() : group.number_attr();
@@ -174,7 +179,7 @@ class OpNode {
     const std::string& name = LengthAttribute(group);
     if (name.empty()) return 1;
     if (!Has(name)) return std::nullopt;
-    const tf::AttrValue& value = node_.attr().at(name);
+    const tf::AttrValue& value = attributes_.at(name);
     return group.number_attr().empty() ? value.list().type_size() : value.i();
   }
 
@@ -270,7 +275,7 @@ class OpNode {
       if (!Has(attribute.name())) {
         return Invalid("the attribute ", attribute.name(), " (", attribute.type(), ") is required");
       }
-      const tf::AttrValue& value = node_.attr().at(attribute.name());
+      const tf::AttrValue& value = attributes_.at(attribute.name());
       const absl::Status valid = tf::ValidateAttrValue(value, attribute);
       if (valid.ok()) continue;
       if (attribute.type() != "type") return Invalid(valid.message());
@@ -303,6 +308,8 @@ class OpNode {
   const tf::OpRegistrationData& op_;
   const tf::OpDef& definition_;
   const google::protobuf::RepeatedPtrField<v1::Tensor>& arguments_;
+  // Apart from the node, whose map only TensorFlow may search: see exports.lds.
+  std::map<std::string, tf::AttrValue> attributes_;
   tf::NodeDef node_;
   std::vector<tf::PartialTensorShape> shapes_;
 };

@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -43,6 +42,12 @@ absl::StatusOr<std::string> Print(std::string_view source) {
   return tensorflow::SerializeMlirModule(module);
 }
 
+absl::StatusOr<mlir::ModuleOp> Refine(std::string_view source) {
+  YONDER_ASSIGN_OR_RETURN(const mlir::ModuleOp module, Parse(source));
+  YONDER_RETURN_IF_ERROR(xla::RefinePolymorphicShapes(module, /*enable_shape_assertions=*/true));
+  return module;
+}
+
 // MLIR's first diagnostic alone, which for a shape assertion is the exporter's own message.
 absl::Status FirstError(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
@@ -51,6 +56,7 @@ absl::Status FirstError(std::string_view context, const absl::Status& status) {
   if (const size_t at = text.find(kError); at != std::string_view::npos) {
     text.remove_prefix(at + kError.size());
   }
+  absl::ConsumePrefix(&text, "loc(\"shape_assertion\"): ");
   return absl::InvalidArgumentError(absl::StrCat(context, text.substr(0, text.find('\n'))));
 }
 
@@ -81,11 +87,18 @@ absl::StatusOr<Lowered> LowerPolymorphic(const CompileJob& job, std::string_view
                           BindSignature(job, lowered.description));
   if (!signature) return lowered;
 
-  const absl::StatusOr<mlir::ModuleOp> module = Parse(open.Bind(lowered.description, *signature));
-  constexpr std::string_view kMisfit = "the arguments do not fit the program: ";
-  YONDER_RETURN_IF_ERROR(FirstError(kMisfit, module.status()));
-  YONDER_RETURN_IF_ERROR(
-      FirstError(kMisfit, xla::RefinePolymorphicShapes(*module, /*enable_shape_assertions=*/true)));
+  const absl::StatusOr<mlir::ModuleOp> module = Refine(open.Bind(lowered.description, *signature));
+  if (!module.ok()) {
+    // Refinement reaches the assertions last, so an op that they guard usually fails before them,
+    // with a worse message.
+    absl::Status reason = module.status();
+    std::string storage;
+    if (const std::optional<ModuleText> assertions = open.AssertionsOnly(storage)) {
+      const auto checked = Refine(assertions->Bind(lowered.description, *signature));
+      if (!checked.ok()) reason = checked.status();
+    }
+    return FirstError("the arguments do not fit the program: ", reason);
+  }
   // This check takes bounded dimensions, which XLA can compile, for open ones.
   if (!absl::StrContains(text, "#stablehlo.bounds") &&
       !absl::StrContains(text, "#stablehlo.type_extensions")) {

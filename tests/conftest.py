@@ -18,6 +18,10 @@ import pytest
 YONDERD = os.environ.get("YONDERD", "yonderd")
 YONDER = os.environ.get("YONDER", "yonder")
 
+ROOT = Path(__file__).parents[1]
+# Bazel's other outputs, such as the examples. `./dev test` builds them first.
+BUILT = ROOT / ".dev/bazel-bin"
+
 # Bounds every wait. It is generous because it costs time only when a test fails.
 TIMEOUT = 120
 

@@ -1,0 +1,36 @@
+# shellcheck shell=bash
+# Runs every test, whichever fail, and ends with the line "N passed, N failed". Each stage leaves
+# its results and its exit status in .dev/results.
+: "${root:?}" "${state:?}"
+cd "$root" || exit
+
+results=$state/results
+rm -rf "$results"
+mkdir -p "$results"
+
+# Bazel and pytest catch Ctrl-C, which would otherwise end only one stage.
+trap 'exit 130' INT
+
+# stage NAME COMMAND...
+stage() {
+  local status=0
+  say "$1"
+  "${@:2}" || status=$?
+  echo "$status" >"$results/$1.status"
+}
+
+# bazel_tests NAME OPTION...
+bazel_tests() {
+  stage "$1" bazel test --keep_going --build_event_json_file="$results/$1.json" "${@:2}" //...
+}
+
+stage build "$root/dev" build
+bazel_tests bazel
+# XLA cannot be instrumented, so the daemon that these tests start is the usual one.
+for sanitizer in asan tsan; do
+  bazel_tests "$sanitizer" --config="$sanitizer" --build_tests_only --test_tag_filters=sanitize \
+    --test_env=YONDERD="$(readlink -m "$state/bin/yonderd")"
+done
+stage pytest python -m pytest --quiet --continue-on-collection-errors --junitxml="$results/pytest.xml"
+
+python scripts/count_tests.py "$results"

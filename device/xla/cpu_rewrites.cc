@@ -1,0 +1,151 @@
+#include "device/xla/cpu_rewrites.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "device/xla/hlo_edits.h"
+#include "device/xla/host_transfer.h"
+#include "device/xla/shapes.h"
+#include "xla/hlo/ir/hlo_casting_utils.h"
+#include "xla/hlo/ir/hlo_instructions.h"
+#include "xla/primitive_util.h"
+#include "yonder/status_macros.h"
+
+namespace yonder::device {
+namespace {
+
+using xla::HloInstruction;
+using xla::ShapeUtil;
+
+bool IsNarrow(const xla::Shape& shape) {
+  return shape.IsArray() && xla::primitive_util::IsSubByteNonPredType(shape.element_type());
+}
+
+// The unsigned type with as many bits as `type`.
+xla::PrimitiveType BitsOf(xla::PrimitiveType type) {
+  return xla::primitive_util::UnsignedIntegralTypeForBitWidth(xla::primitive_util::BitWidth(type));
+}
+
+xla::Shape WithType(xla::Shape shape, xla::PrimitiveType type) {
+  shape.set_element_type(type);
+  *shape.mutable_layout() = xla::LayoutUtil::GetDefaultLayoutForRank(shape.dimensions_size());
+  return shape;
+}
+
+// The shape in which a value crosses to or from the host.
+xla::Shape WireShape(const xla::Shape& shape) {
+  return WithType(shape, IsNarrow(shape) ? xla::U8 : shape.element_type());
+}
+
+// Keeps the low bits.
+HloInstruction* Recast(HloInstruction* value, xla::PrimitiveType type) {
+  const xla::PrimitiveType from = value->shape().element_type();
+  if (from == type) return value;
+  const xla::Shape shape = WithType(value->shape(), type);
+  const bool integers =
+      xla::primitive_util::IsIntegralType(from) && xla::primitive_util::IsIntegralType(type);
+  return value->parent()->AddInstruction(integers
+                                             ? HloInstruction::CreateConvert(shape, value)
+                                             : HloInstruction::CreateBitcastConvert(shape, value));
+}
+
+HloInstruction* ToWire(HloInstruction* value) {
+  if (!IsNarrow(value->shape())) return value;
+  return Recast(Recast(value, BitsOf(value->shape().element_type())), xla::U8);
+}
+
+HloInstruction* FromWire(HloInstruction* bytes, const xla::Shape& shape) {
+  if (!IsNarrow(shape)) return bytes;
+  return Recast(Recast(bytes, BitsOf(shape.element_type())), shape.element_type());
+}
+
+absl::Status WidenEntry(xla::HloModule& module) {
+  xla::HloComputation& entry = *module.entry_computation();
+  for (HloInstruction* parameter : entry.parameter_instructions()) {
+    if (!IsNarrow(parameter->shape())) continue;
+    const xla::Shape shape = parameter->shape();
+    YONDER_RETURN_IF_ERROR(Retype(parameter, WireShape(shape),
+                                  [&](HloInstruction* bytes) { return FromWire(bytes, shape); }));
+  }
+  HloInstruction* const root = entry.root_instruction();
+  for (int i = 0; i < root->operand_count(); ++i) {
+    HloInstruction* const result = ToWire(root->mutable_operand(i));
+    YONDER_RETURN_IF_ERROR(root->ReplaceOperandWithDifferentShape(i, result));
+    *root->mutable_shape()->mutable_tuple_shapes(i) = result->shape();
+  }
+  ResetEntryLayout(module);
+  return absl::OkStatus();
+}
+
+// In a partitioned program, a transfer is made by each device if it is in a manually partitioned
+// region, and otherwise by one device, with the whole value.
+xla::HloSharding TransferSharding(const HloInstruction& done) {
+  for (const HloInstruction* half : {&done, done.operand(0)}) {
+    if (!half->has_sharding()) continue;
+    const xla::HloSharding& whole = half->sharding();
+    const xla::HloSharding& leaf = whole.IsTuple() ? whole.tuple_elements().front() : whole;
+    if (leaf.IsManual() || leaf.HasUniqueDevice()) return leaf;
+  }
+  return xla::HloSharding::AssignDevice(0);
+}
+
+// Replaces a start and its done with a chain of calls, one for each operand.
+absl::Status RewriteTransfer(HloInstruction* done, int channel, bool partitioned) {
+  xla::HloComputation& computation = *done->parent();
+  HloInstruction* const start = done->mutable_operand(0);
+  const xla::Shape& data = start->shape().tuple_shapes(0);
+  for (const xla::ShapeIndex& index : LeavesOf(data)) {
+    if (!ShapeUtil::GetSubshape(data, index).IsArray()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("channel ", *start->channel_id(), " carries a token, which has no value"));
+    }
+  }
+
+  HloInstruction* token = start->operands().back();
+  int operand = 0;
+  const auto call = [&](const char* target, const xla::Shape& shape,
+                        const std::vector<HloInstruction*>& operands) {
+    std::vector<xla::Shape> layouts;
+    for (const HloInstruction* one : operands) {
+      layouts.push_back(one->shape().IsToken() ? one->shape() : WireShape(one->shape()));
+    }
+    HloInstruction* const made = computation.AddInstruction(HloInstruction::CreateCustomCall(
+        shape, operands, target, layouts, EncodeSite(channel, operand++)));
+    xla::Cast<xla::HloCustomCallInstruction>(made)->set_custom_call_has_side_effect(true);
+    if (partitioned) made->set_sharding(xla::HloSharding::Single(shape, TransferSharding(*done)));
+    return made;
+  };
+
+  HloInstruction* result = nullptr;
+  if (done->opcode() == xla::HloOpcode::kSendDone) {
+    for (const xla::ShapeIndex& index : LeavesOf(data)) {
+      HloInstruction* const value = ToWire(Extract(start->mutable_operand(0), index));
+      token = call(kSendTarget, token->shape(), {value, token});
+    }
+    result = token;
+  } else {
+    HloInstruction* const values = Assemble(data, computation, [&](const xla::Shape& leaf) {
+      HloInstruction* const recv =
+          call(kRecvTarget, ShapeUtil::MakeTupleShape({WireShape(leaf), token->shape()}), {token});
+      token = Extract(recv, {1});
+      return FromWire(Extract(recv, {0}), leaf);
+    });
+    result = computation.AddInstruction(HloInstruction::CreateTuple({values, token}));
+  }
+  YONDER_RETURN_IF_ERROR(Replace(done, result));
+  YONDER_RETURN_IF_ERROR(start->SafelyDropAllControlDependencies());
+  return computation.RemoveInstruction(start);
+}
+
+}  // namespace
+
+absl::Status RewriteForCpu(Program& program) {
+  int channel = 0;
+  for (HloInstruction* done : std::exchange(program.transfers, {})) {
+    YONDER_RETURN_IF_ERROR(RewriteTransfer(done, channel++, program.topology.partitions > 1));
+  }
+  return WidenEntry(*program.module);
+}
+
+}  // namespace yonder::device

@@ -1,0 +1,89 @@
+#ifndef YONDER_DEVICE_XLA_LANE_H_
+#define YONDER_DEVICE_XLA_LANE_H_
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "device/backend.h"
+#include "device/xla/crew.h"
+#include "xla/backends/cpu/runtime/thunk.h"
+#include "xla/backends/cpu/runtime/thunk_executor.h"
+
+namespace Eigen {
+class ThreadPoolInterface;
+}
+
+namespace yonder::device {
+
+// One device's part of one launch, as its thunks see it.
+//
+// The thread that makes a lane is its home. After a kernel that ran in parallel, XLA continues a
+// program on whichever thread of the compute pool finished last. That is quick, but the pool is
+// everyone's, so a lane goes home for whatever waits or may never end: host transfers, collectives,
+// and loops that have been away for a time slice. The kernel then shares the cores among them.
+class Lane final : public xla::cpu::Thunk::TaskRunner {
+ public:
+  using Event = tsl::AsyncValueRef<xla::cpu::Thunk::ExecuteEvent>;
+
+  // `crew` is null unless the launch spans devices; `index` counts the request's devices.
+  Lane(const RunRequest& request, int index, Crew* crew, Eigen::ThreadPoolInterface& pool);
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  ~Lane() override;
+
+  const RunRequest& request() const { return request_; }
+  int index() const { return index_; }
+  Crew* crew() const { return crew_; }
+
+  // Whether the launch is cancelled or has failed on another device, and why.
+  bool stopped() const { return cancellation_.cancelled() || peers_.cancelled(); }
+  absl::Status stop_reason() const {
+    return cancellation_.cancelled() ? cancellation_.status() : peers_.status();
+  }
+
+  // Whether a loop should go through Defer before its next step.
+  bool ShouldYield();
+
+  // Runs `step` at home, after what is already waiting there.
+  Event Defer(absl::AnyInvocable<Event()> step);
+
+  // At home: runs deferred steps until `event` is ready.
+  absl::Status Await(const Event& event);
+
+  void operator()(xla::cpu::Thunk::Task task) override;
+  std::optional<int64_t> current_worker_id() const override;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Post(absl::AnyInvocable<void()> task);
+
+  const RunRequest& request_;
+  const int index_;
+  Crew* const crew_;
+  const Cancellation& cancellation_;
+  const Cancellation& peers_;
+  Eigen::ThreadPoolInterface& pool_;
+
+  std::atomic<Clock::time_point> slice_end_ = Clock::time_point();
+  std::atomic<bool> has_mail_ = false;
+  std::mutex mutex_;
+  std::condition_variable mail_arrived_;
+  std::vector<absl::AnyInvocable<void()>> mail_;
+};
+
+// Makes loaded thunks fit to run on a Lane, which must then be their task runner:
+// - loops stop when the lane does, and yield as it asks;
+// - the custom calls of host_transfer.h become transfers;
+// - transfers and collectives run at home, one at a time, in the order of XLA's schedule.
+absl::Status AdaptToLanes(xla::cpu::ThunkExecutor& thunks);
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_XLA_LANE_H_

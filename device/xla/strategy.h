@@ -1,0 +1,29 @@
+#ifndef YONDER_DEVICE_XLA_STRATEGY_H_
+#define YONDER_DEVICE_XLA_STRATEGY_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "xla/hlo/ir/hlo_module.h"
+#include "xla/service/hlo_cost_analysis.h"
+
+namespace yonder::device {
+
+// What the structure of an optimised module says about how to run it.
+struct Strategy {
+  // As in Executable.
+  bool brief = false;
+  // The program is mostly small operations in loops. XLA's default runtime dispatches each of them
+  // as a thunk, so it is many times faster compiled whole, into one function.
+  bool whole = false;
+  // Loops that may run long enough to need a check for cancellation.
+  std::vector<xla::HloInstruction*> long_loops;
+};
+
+// `costs` has visited the entry. Fails for a loop that could be neither bounded nor cancelled.
+absl::StatusOr<Strategy> ChooseStrategy(const xla::HloModule& module,
+                                        const xla::HloCostAnalysis& costs);
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_XLA_STRATEGY_H_

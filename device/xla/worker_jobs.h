@@ -1,0 +1,25 @@
+// The jobs that a worker does. XLA crashes on some programs, so the daemon never calls these.
+#ifndef YONDER_DEVICE_XLA_WORKER_JOBS_H_
+#define YONDER_DEVICE_XLA_WORKER_JOBS_H_
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "device/artifact.pb.h"
+#include "device/xla/pipe.h"
+#include "device/xla/worker.pb.h"
+
+namespace yonder::device {
+
+// For a task whose target is `cpu`.
+absl::StatusOr<Artifact> CompileForCpu(const CompileTask& task, std::string_view source);
+
+// For a task whose target is `platform`.
+absl::StatusOr<Artifact> CheckForPlatform(const CompileTask& task, std::string_view source);
+
+// Reads an EvaluateTask's data, and writes its transfers and outputs. The caller reports an error.
+absl::Status Evaluate(Pipe& daemon);
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_XLA_WORKER_JOBS_H_

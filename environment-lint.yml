@@ -6,6 +6,6 @@ dependencies:
   - buf=1.66.0
   - buildifier=8.5.1
   - ruff=0.16.9
-  - mypy=2.3.0
+  - mypy=1.20.0
   - shellcheck=0.11.0
-  - python=3.11
+  - python=3.12

@@ -54,7 +54,8 @@ def cc_protoc_library(name, srcs, imports = [], deps = [], grpc = False, **kwarg
         srcs = sources,
         hdrs = headers,
         copts = ["-w"],
-        includes = ["."],
+        # Generated files name each other as their sources do.
+        includes = ["."] if "/" in srcs[0] else [],
         deps = deps + ["@conda//:grpc++" if grpc else "@conda//:protobuf"],
         **kwargs
     )

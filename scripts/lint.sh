@@ -30,7 +30,7 @@ mapfile -t typed_files < <(sources '*.py' ':!*_test.py')
 
 check clang-format "$tools/clang-format" --dry-run --Werror "${cc_files[@]}"
 check buildifier "$tools/buildifier" -mode=check -lint=warn \
-  -warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test \
+  -warnings=-external-path,-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test \
   "${bazel_files[@]}"
 check "buf lint" "$tools/buf" lint --disable-symlinks proto
 check "buf format" "$tools/buf" format --disable-symlinks --diff --exit-code proto

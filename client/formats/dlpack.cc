@@ -112,7 +112,7 @@ absl::StatusOr<std::unique_ptr<Managed, DLPackDeleter>> Export(Tensor tensor) {
     Tensor tensor;
     Dims dims = tensor.shape().dims;
     Dims strides = Dims(dims.size(), 1);
-    Managed managed = {};
+    Managed managed = {};  // NOLINT(bugprone-invalid-enum-default-initialization): set below.
   };
   auto* context = new Context{std::move(tensor)};
   for (size_t axis = context->dims.size(); axis-- > 1;) {

@@ -1,0 +1,353 @@
+// The `yonder` command's grammar. This is the one file that includes CLI11, which is slow to
+// compile.
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <csignal>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/cli/commands.h"
+#include "client/cli/inputs.h"
+#include "client/cli/text.h"
+#include "yonder/version.h"
+
+namespace yonder::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kWrongUsage = 2;
+
+// CLI11 splits a word in brackets as a list, and ['w'] is a fine name for a variable. This goes
+// before such a word while it is parsed. No real argument can hold it.
+constexpr char kGuard = '\0';
+
+// CLI11 reports wrong usage by exceptions, and so do these. None gets past Main.
+[[noreturn]] void Refuse(std::string_view wanted, const std::string& text) {
+  throw CLI::ValidationError(absl::StrCat("expected ", wanted, ", not ", Quoted(text)));
+}
+
+int ParseIndex(const std::string& text) {
+  int index = 0;
+  if (!absl::SimpleAtoi(text, &index) || index < 0) Refuse("a whole number, from 0", text);
+  return index;
+}
+
+absl::Duration ParseSeconds(const std::string& text) {
+  constexpr double kMost = 1e9;  // Still fits in 64 bits of nanoseconds when added to a clock.
+  double seconds = 0;
+  if (!absl::SimpleAtod(text, &seconds) || !(seconds > 0))
+    Refuse("a number of seconds above 0", text);
+  return absl::Seconds(std::min(seconds, kMost));
+}
+
+std::pair<std::string, std::string> ParsePair(std::string_view form, const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) Refuse(form, text);
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+Feed ParseFeed(const std::string& text) {
+  auto [channel, path] = ParsePair("CHANNEL=FILE.npy", text);
+  if (path.empty()) Refuse("CHANNEL=FILE.npy", text);
+  if (int64_t id = 0; absl::SimpleAtoi(channel, &id)) return {id, path};
+  return {channel, path};
+}
+
+CompileMode ParseMode(const std::string& text) {
+  if (text == "strict") return CompileMode::kStrict;
+  if (text == "lazy") return CompileMode::kLazy;
+  if (text == "async") return CompileMode::kAsync;
+  Refuse("strict, lazy or async", text);
+}
+
+// Declares one subcommand's options.
+class Syntax {
+ public:
+  using Setter = std::function<void(const std::string&)>;
+
+  explicit Syntax(CLI::App* app) : app_(app) {}
+
+  CLI::App* operator->() const { return app_; }
+
+  CLI::Option* Option(const std::string& name, const std::string& value, const std::string& help,
+                      Setter set) const {
+    CLI::Option* option = app_->add_option(name, CLI::callback_t(), help)->option_text(value);
+    return option->each([set = std::move(set)](const std::string& word) {
+      set(word.substr(word.starts_with(kGuard) ? 1 : 0));
+    });
+  }
+  CLI::Option* Text(const std::string& name, const std::string& value, const std::string& help,
+                    std::string& out) const {
+    return Option(name, value, help, [&out](const std::string& text) { out = text; });
+  }
+  CLI::Option* Index(const std::string& name, const std::string& help, int& out) const {
+    return Option(name, "N", help, [&out](const std::string& text) { out = ParseIndex(text); });
+  }
+  CLI::Option* Seconds(const std::string& name, const std::string& help,
+                       absl::Duration& out) const {
+    return Option(name, "SECONDS", help,
+                  [&out](const std::string& text) { out = ParseSeconds(text); });
+  }
+  // An option that takes one value each time that it is given.
+  void Repeated(const std::string& name, const std::string& value, const std::string& help,
+                Setter set) const {
+    Option(name, value, help + "; repeatable", std::move(set))->take_all();
+  }
+  // All the remaining positional arguments.
+  CLI::Option* Rest(const std::string& name, const std::string& help,
+                    std::vector<std::string>& out) const {
+    return Option(name, " ", help, [&out](const std::string& text) { out.push_back(text); })
+        ->expected(-1)
+        ->take_all();
+  }
+
+ private:
+  CLI::App* app_;
+};
+
+void AddProgram(const Syntax& syntax, ProgramOptions& program) {
+  syntax.Text("PROGRAM", " ", "StableHLO (text or bytecode) or HLO (text or proto)", program.path)
+      ->required();
+  syntax.Text("--function", "NAME",
+              "Take PROGRAM as a TensorFlow function library, and use this function",
+              program.function);
+  syntax.Repeated("--constant", "N", "Make parameter N a compile-time constant",
+                  [&](const std::string& text) { program.constants.push_back(ParseIndex(text)); });
+}
+
+void AddContainer(const Syntax& syntax, Scope& scope) {
+  syntax.Option("--container", "NAME", "The container of the variables",
+                [&](const std::string& text) { scope.container = text; });
+}
+
+void AddScope(const Syntax& syntax, Scope& scope) {
+  AddContainer(syntax, scope);
+  syntax.Text("--owner", "IDENTITY", "Its owner, if someone else shares it with you", scope.owner);
+}
+
+void AddVoidType(const Syntax& syntax, std::optional<ElementType>& type) {
+  syntax.Option("--type", "TYPE",
+                "The element type of files that NumPy saved as void, such as bf16",
+                [&](const std::string& text) {
+                  const absl::StatusOr<ElementType> parsed = ParseElementType(text);
+                  if (!parsed.ok()) Refuse("an element type such as bf16, f8e4m3fn or s4", text);
+                  type = *parsed;
+                });
+}
+
+void AddLaunch(const Syntax& syntax, LaunchCommandOptions& launch) {
+  syntax.Rest("ARGUMENT", "A .npy file, or var:NAME for a variable", launch.arguments);
+  syntax.Text("--out", "DIR", "Also write the values there, as .npy files", launch.out);
+  syntax.Index("--device", "The device to run on (default 0)", launch.device);
+  AddScope(syntax, launch.scope);
+}
+
+// Parses the arguments, and runs the subcommand that they choose.
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", absl::StrCat("yonder ", kVersion));
+    app_.require_subcommand(0, 1);
+    AddRun();
+    AddOp();
+    AddInspect();
+    AddVars();
+    AddMonitors();
+  }
+
+  int Main(int argc, char** argv) {
+    std::vector<std::string> reversed;
+    for (int i = argc - 1; i > 0; --i) {
+      reversed.push_back(argv[i][0] == '[' ? kGuard + std::string(argv[i]) : argv[i]);
+    }
+    try {
+      app_.parse(reversed);
+      if (!action_) throw CLI::RequiredError("A subcommand");
+    } catch (const CLI::Success& request) {  // For help or the version.
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      Note(absl::StrCat("yonder: ", error.what()));
+      Note("Run with --help for usage.");
+      return kWrongUsage;
+    }
+
+    Watchdog watchdog(timeout_);
+    const absl::Status status = action_({server_, connection_, watchdog});
+    if (status.ok()) return 0;
+    // Stopping closes the session, and the errors which that causes are beside the point.
+    const absl::Status reason = watchdog.Reason();
+    ReportError(reason.ok() ? status : reason);
+    return kFailure;
+  }
+
+ private:
+  using Action = std::function<absl::Status(const Context&)>;
+
+  Syntax Add(CLI::App& parent, const std::string& name, const std::string& help, Action action) {
+    const Syntax syntax(parent.add_subcommand(name, help));
+    syntax->preparse_callback([this, action = std::move(action)](size_t) { action_ = action; });
+    for (CLI::Option* option : {
+             syntax.Text(
+                 "--server", "ADDRESS",
+                 "HOST:PORT or unix:PATH (default $YONDER_SERVER, else the daemon's default)",
+                 server_),
+             syntax->add_flag("--tls", connection_.tls,
+                              "Use TLS with the system's roots ($YONDER_TLS)"),
+             syntax.Text("--tls-ca", "FILE", "Use TLS, and trust these roots ($YONDER_TLS_CA)",
+                         connection_.tls_ca_file),
+             syntax.Text("--tls-cert", "FILE", "A certificate for mutual TLS ($YONDER_TLS_CERT)",
+                         connection_.tls_cert_file),
+             syntax.Text("--tls-key", "FILE", "Its key ($YONDER_TLS_KEY)",
+                         connection_.tls_key_file),
+             syntax.Text("--token-file", "FILE", "Holds a bearer token ($YONDER_TOKEN_FILE)",
+                         connection_.token_file),
+             syntax.Text("--label", "TEXT", "Names the session in `yonder top`", connection_.label),
+         }) {
+      option->group("CONNECTION");
+    }
+    return syntax;
+  }
+
+  void AddTimeout(const Syntax& syntax) {
+    syntax.Seconds("--timeout", "Stop and fail after this long, compiling included", timeout_);
+  }
+
+  void AddRun() {
+    const Syntax run = Add(app_, "run", "Run a program, and print its results",
+                           [this](const Context& context) { return Run(context, run_); });
+    AddProgram(run, run_.program);
+    AddLaunch(run, run_);
+    AddTimeout(run);
+    run.Repeated("--feed", "CHANNEL=FILE.npy", "The next value for the recvs with this id or name",
+                 [this](const std::string& text) { run_.feeds.push_back(ParseFeed(text)); });
+    run.Repeated("--update", "N=NAME", "Assign result N to this variable",
+                 [this](const std::string& text) {
+                   const auto [result, name] = ParsePair("N=NAME", text);
+                   run_.updates.push_back({ParseIndex(result), name});
+                 });
+    run->add_flag("--in-place", run_.in_place,
+                  "Let updates reuse their variables' memory, which a failure then loses");
+    run.Option("--mode", "MODE", "strict (the default), lazy or async",
+               [this](const std::string& text) { run_.mode = ParseMode(text); });
+  }
+
+  void AddOp() {
+    const Syntax op = Add(app_, "op", "Run one TensorFlow op",
+                          [this](const Context& context) { return RunOp(context, op_); });
+    op.Text("OP", " ", "Such as MatMul", op_.name)->required();
+    AddLaunch(op, op_);
+    AddTimeout(op);
+    AddVoidType(op, op_.void_type);
+    op.Index("--results", "How many results the op has (default 1)", op_.results);
+    op.Repeated("--attr", "NAME=VALUE", "Such as transpose_a=true, DstT=f16 or strides=1,2,2,1",
+                [this](const std::string& text) {
+                  const auto [name, value] = ParsePair("NAME=VALUE", text);
+                  op_.attributes[name] = ParseAttribute(value);
+                });
+  }
+
+  void AddInspect() {
+    const Syntax inspect =
+        Add(app_, "inspect", "Show a program's signature, channels and memory",
+            [this](const Context& context) { return Inspect(context, inspect_); });
+    AddProgram(inspect, inspect_.program);
+    inspect.Rest("ARGUMENT", "A .npy file, or a shape such as f32[2,3], to specialise for",
+                 inspect_.arguments);
+    AddTimeout(inspect);
+  }
+
+  void AddVars() {
+    const auto action = [this](absl::Status (*function)(const Context&, const VarsOptions&)) {
+      return [this, function](const Context& context) { return function(context, vars_); };
+    };
+    const Syntax vars =
+        Add(app_, "vars", "List, save, load, delete or share variables", action(ListVariables));
+    vars->require_subcommand(0, 1);
+    AddScope(vars, vars_.scope);
+    CLI::App& parent = *app_.get_subcommand("vars");
+
+    AddScope(Add(parent, "list", "List variables (the default)", action(ListVariables)),
+             vars_.scope);
+
+    const Syntax save = Add(parent, "save", "Save variables as .npy files", action(SaveVariables));
+    save.Text("DIR", " ", "The folder to write to", vars_.folder)->required();
+    save.Rest("NAME", "Variables (default all in the container)", vars_.names);
+    AddScope(save, vars_.scope);
+
+    const Syntax load = Add(parent, "load", "Assign .npy files to the variables of their names",
+                            action(LoadVariables));
+    load.Rest("PATH", "A .npy file, or a folder of them", vars_.paths)->required();
+    load.Text("--name", "NAME", "Another name, for a single file", vars_.name);
+    load.Index("--device", "The device to hold them (default 0)", vars_.device);
+    AddVoidType(load, vars_.void_type);
+    AddContainer(load, vars_.scope);
+
+    const Syntax remove = Add(parent, "delete", "Delete variables", action(DeleteVariables));
+    RequireEither(remove, remove.Rest("NAME", "Variables", vars_.names),
+                  remove->add_flag("--all", "All in the container"));
+    AddContainer(remove, vars_.scope);
+
+    const Syntax share =
+        Add(parent, "share", "Set who else may read a container", action(ShareVariables));
+    RequireEither(share, share.Rest("READER", "Identities, or * for all", vars_.readers),
+                  share->add_flag("--none", "End the sharing"));
+    AddContainer(share, vars_.scope);
+  }
+
+  // So that a list which a script left empty by mistake does nothing.
+  static void RequireEither(const Syntax& syntax, CLI::Option* list, CLI::Option* flag) {
+    flag->excludes(list);
+    syntax->callback([list, flag] {
+      if (list->empty() && flag->empty())
+        throw CLI::RequiredError(list->get_name() + " or " + flag->get_name());
+    });
+  }
+
+  void AddMonitors() {
+    Add(app_, "devices", "Show the daemon's devices, capabilities and limits", ShowDevices);
+
+    const Syntax stats = Add(app_, "stats", "Show the daemon's counters",
+                             [this](const Context& context) { return ShowStats(context, json_); });
+    stats->add_flag("--json", json_, "As one JSON object");
+
+    const Syntax top = Add(app_, "top", "Show sessions and streams, and what each waits for",
+                           [this](const Context& context) { return Top(context, top_); });
+    top->add_flag("--once", top_.once, "Print once, even on a terminal");
+    top.Seconds("--interval", "Between updates (default 1)", top_.interval);
+
+    const Syntax trace = Add(app_, "trace", "Record a timeline for Perfetto",
+                             [this](const Context& context) { return Trace(context, trace_); });
+    trace.Text("--out", "FILE", "Where to write it (default trace.json)", trace_.out);
+    trace.Seconds("--seconds", "How long to record (default until Ctrl-C)", trace_.length);
+  }
+
+  CLI::App app_{"Runs programs on a Yonder daemon, and shows what the daemon is doing.", "yonder"};
+  Action action_;
+
+  std::string server_;
+  ConnectOptions connection_;
+  absl::Duration timeout_ = absl::InfiniteDuration();
+
+  RunOptions run_;
+  OpOptions op_;
+  InspectOptions inspect_;
+  VarsOptions vars_;
+  bool json_ = false;
+  TopOptions top_;
+  TraceOptions trace_;
+};
+
+}  // namespace
+}  // namespace yonder::cli
+
+int main(int argc, char** argv) {
+  // A reader that has gone must be an error like any other, so that the session gets closed.
+  std::signal(SIGPIPE, SIG_IGN);
+  return yonder::cli::CommandLine().Main(argc, argv);
+}

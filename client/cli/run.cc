@@ -1,0 +1,124 @@
+// `yonder run` and `yonder op`.
+
+#include <algorithm>
+#include <filesystem>
+#include <span>
+
+#include "absl/strings/str_cat.h"
+#include "client/cli/commands.h"
+#include "client/cli/folder.h"
+#include "client/cli/inputs.h"
+#include "client/cli/text.h"
+#include "yonder/npy.h"
+
+namespace yonder::cli {
+namespace {
+
+// Writes the value to `stem`.npy if there is a folder for it, and prints it after `title`.
+absl::Status Deliver(const Tensor& value, std::string_view title, const std::string& folder,
+                     const std::string& stem) {
+  if (!folder.empty() && value.shape().type != ElementType::kToken) {
+    YONDER_RETURN_IF_ERROR(WriteNpy(std::filesystem::path(folder) / (stem + ".npy"), value));
+  }
+  return Print(absl::StrCat(title, ": ", value.ToString(), "\n"));
+}
+
+// Results that were assigned to variables stay on the device.
+absl::Status DeliverResults(const Launch& launch, const std::string& folder,
+                            std::span<const RunOptions::Update> updates = {}) {
+  // All are asked for before any is awaited, so that together they cost one round trip.
+  std::vector<std::optional<Future<Tensor>>> downloads(launch.size());
+  for (size_t i = 0; i < launch.size(); ++i) {
+    if (std::ranges::count(updates, static_cast<int>(i), &RunOptions::Update::result) == 0) {
+      downloads[i] = launch[i].Download();
+    }
+  }
+  YONDER_ASSIGN_OR_RETURN(const LaunchReport report, launch.Done().Await());
+  if (report.evaluated) Note("yonder: ran on XLA's evaluator, for lack of an executable");
+
+  for (size_t i = 0; i < launch.size(); ++i) {
+    if (!downloads[i]) continue;
+    YONDER_ASSIGN_OR_RETURN(const Tensor value, downloads[i]->Await());
+    downloads[i].reset();
+    YONDER_RETURN_IF_ERROR(
+        Deliver(value, absl::StrCat("result ", i), folder, absl::StrCat("result", i)));
+  }
+  for (const RunOptions::Update& update : updates) {
+    YONDER_RETURN_IF_ERROR(Print(absl::StrCat("result ", update.result, ": assigned to variable ",
+                                              Quoted(update.variable), "\n")));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Argument>> ReadArguments(const RunOptions& options,
+                                                    const ProgramDescription& program) {
+  YONDER_ASSIGN_OR_RETURN(const auto words,
+                          AlignWithParameters(options.arguments, program.parameters));
+  std::vector<Argument> arguments;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const ProgramDescription::Parameter& parameter = program.parameters[i];
+    if (parameter.shape.type == ElementType::kToken) {
+      arguments.emplace_back(Tensor());
+    } else if (const auto name = VariableName(words[i])) {
+      arguments.emplace_back(options.scope.Named(*name));
+    } else if (parameter.resource) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "argument ", i, " (", words[i], ") is a file, but the function takes a variable there; ",
+          "load it with `yonder vars load`, and pass var:NAME"));
+    } else {
+      YONDER_ASSIGN_OR_RETURN(Tensor value, ReadArgument(i, words[i], parameter));
+      arguments.emplace_back(std::move(value));
+    }
+  }
+  return arguments;
+}
+
+}  // namespace
+
+absl::Status Run(const Context& context, const RunOptions& options) {
+  YONDER_ASSIGN_OR_RETURN(const Client client, context.Connect());
+  YONDER_ASSIGN_OR_RETURN(const Cluster cluster,
+                          client.Register(options.program.Source(), options.mode,
+                                          {.constant_parameters = options.program.constants}));
+  YONDER_ASSIGN_OR_RETURN(const auto arguments, ReadArguments(options, cluster.description()));
+  const auto feeds = std::make_shared<Feeds>(options.feeds);
+  YONDER_RETURN_IF_ERROR(feeds->Check(cluster.description()));
+  if (!options.out.empty()) YONDER_RETURN_IF_ERROR(MakeFolder(options.out));
+
+  // With the timeout, the daemon stops the launch even if this process is suspended or killed.
+  LaunchOptions launch{.update_in_place = options.in_place,
+                       .timeout = context.watchdog.time_left()};
+  for (const RunOptions::Update& update : options.updates) {
+    launch.updates.push_back({options.scope.Named(update.variable), update.result});
+  }
+  launch.host.OnAnySend([feeds](const HostRequest& request) { return feeds->Take(request); });
+  launch.host.OnAnyRecv([out = options.out](const HostMessage& message) {
+    return Deliver(message.value, ChannelTitle(message.channel_id, message.name()), out,
+                   absl::StrCat("channel", message.channel_id, ".", message.index));
+  });
+
+  const Stream stream = client.NewStream(options.device);
+  YONDER_RETURN_IF_ERROR(
+      DeliverResults(stream.Launch(cluster, arguments, launch), options.out, options.updates));
+  feeds->ReportUnused();
+  return absl::OkStatus();
+}
+
+absl::Status RunOp(const Context& context, const OpOptions& options) {
+  std::vector<Argument> arguments;
+  for (const std::string& word : options.arguments) {
+    if (const auto name = VariableName(word)) {
+      arguments.emplace_back(options.scope.Named(*name));
+    } else {
+      YONDER_ASSIGN_OR_RETURN(Tensor value, ReadWithTypeOption(word, options.void_type));
+      arguments.emplace_back(std::move(value));
+    }
+  }
+  YONDER_ASSIGN_OR_RETURN(const Client client, context.Connect());
+  if (!options.out.empty()) YONDER_RETURN_IF_ERROR(MakeFolder(options.out));
+  const Stream stream = client.NewStream(options.device);
+  return DeliverResults(stream.Op(options.name, arguments, options.attributes, options.results),
+                        options.out);
+}
+
+}  // namespace yonder::cli

@@ -69,7 +69,7 @@ class Client {
   void Cancel() const;
 
   // Ends the session: work and compiles in progress end in CANCELLED, and all handles are freed.
-  // Waits for handlers that are running on other threads.
+  // Waits for handlers that are running, unless it is called from one.
   void Close() const;
 
  private:

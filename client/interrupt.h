@@ -1,0 +1,13 @@
+#ifndef YONDER_CLIENT_INTERRUPT_H_
+#define YONDER_CLIENT_INTERRUPT_H_
+
+namespace yonder::internal {
+
+// Lets another thread stop blocking RPCs, before or while they run; see Lease::Raise.
+struct Interrupt {
+  bool raised = false;  // Guarded by the lease's mutex.
+};
+
+}  // namespace yonder::internal
+
+#endif  // YONDER_CLIENT_INTERRUPT_H_

@@ -1,0 +1,193 @@
+// Program and Launchable, and the methods of Client that turn the one into the other.
+#include "yonder/program.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/files.h"
+#include "client/handles.h"
+#include "client/request_builder.h"
+#include "proto/wire.h"
+#include "yonder/client.h"
+
+namespace yonder {
+namespace {
+
+using internal::Access;
+
+// They travel in the first message, beside a chunk of the program.
+constexpr size_t kMaxSignatureBytes = 2 << 20;
+
+absl::Status CheckNotNegative(std::string_view what, int value) {
+  if (value >= 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(what, " ", value, " is negative"));
+}
+
+absl::Status ToProto(const CompileOptions& options, v1::CompileOptions& proto) {
+  absl::Status status;
+  const auto count = [&status](std::string_view what, int value) {
+    status.Update(CheckNotNegative(what, value));
+    return static_cast<uint32_t>(value);
+  };
+  for (const int device : options.devices) proto.add_devices(count("device", device));
+  // One replica is the protocol's default too, and equal requests should share an executable.
+  if (options.replicas != 1) proto.set_replicas(count("the replica count", options.replicas));
+  proto.set_partitions(count("the partition count", options.partitions));
+  for (const Alias& alias : options.aliases) {
+    v1::Alias& entry = *proto.add_aliases();
+    entry.set_parameter(count("aliased parameter", alias.parameter));
+    entry.set_output(count("aliased output", alias.output));
+  }
+  for (const int parameter : options.constant_parameters) {
+    proto.add_constant_parameters(count("constant parameter", parameter));
+  }
+  for (const bool propagate : options.propagate_sharding_to_parameters) {
+    proto.add_propagate_sharding_to_parameters(propagate);
+  }
+  for (const bool propagate : options.propagate_sharding_to_results) {
+    proto.add_propagate_sharding_to_results(propagate);
+  }
+  return status;
+}
+
+Channel FromProto(const v1::Channel& proto) {
+  Channel channel = {.id = proto.id(),
+                     .direction = proto.direction() == v1::HOST_RECV
+                                      ? Channel::Direction::kHostRecv
+                                      : Channel::Direction::kHostSend,
+                     .attributes = {proto.attributes().begin(), proto.attributes().end()}};
+  for (const v1::Shape& shape : proto.shapes()) channel.shapes.push_back(wire::FromProto(shape));
+  return channel;
+}
+
+ProgramDescription FromProto(const v1::ProgramDescription& proto) {
+  const v1::MemoryNeeds& memory = proto.memory();
+  ProgramDescription description = {
+      .name = proto.name(),
+      .compiled = proto.compiled(),
+      .memory = {memory.argument_bytes(), memory.output_bytes(), memory.alias_bytes(),
+                 memory.scratch_bytes(), memory.code_bytes()},
+      .cost = {proto.cost().begin(), proto.cost().end()},
+      .devices = {proto.devices().begin(), proto.devices().end()},
+      .fingerprint = proto.fingerprint()};
+  for (const v1::Parameter& parameter : proto.parameters()) {
+    description.parameters.push_back({wire::FromProto(parameter.shape()), parameter.unranked(),
+                                      parameter.constant(), parameter.resource(),
+                                      parameter.sharding()});
+  }
+  for (const v1::Result& result : proto.results()) {
+    description.results.push_back(
+        {wire::FromProto(result.shape()), result.unranked(), result.bounded(), result.sharding()});
+  }
+  for (const v1::ResourceUpdate& update : proto.updates()) {
+    description.updates.push_back(
+        {static_cast<int>(update.parameter()), wire::FromProto(update.shape())});
+  }
+  for (const v1::Alias& alias : proto.aliases()) {
+    description.aliases.push_back(
+        {static_cast<int>(alias.parameter()), static_cast<int>(alias.output())});
+  }
+  for (const v1::Channel& channel : proto.channels()) {
+    description.channels.push_back(FromProto(channel));
+  }
+  return description;
+}
+
+// `request` has only its specialization.
+template <typename Handle>
+absl::StatusOr<Handle> Load(const Client& client, const Program& program,
+                            const CompileOptions& options, v1::CompileRequest request) {
+  const std::shared_ptr<internal::Session> session = Access::StateOf(client)->session;
+  YONDER_RETURN_IF_ERROR(ToProto(options, *request.mutable_options()));
+  if (const auto& function = Access::FunctionOf(program); function.has_value()) {
+    YONDER_RETURN_IF_ERROR(internal::CheckText("the function's name", *function));
+    request.mutable_program()->set_format(v1::TENSORFLOW_FUNCTION);
+    request.mutable_program()->set_function(*function);
+  }
+  std::string content;
+  const std::string* source = std::get_if<std::string>(&Access::SourceOf(program));
+  if (source == nullptr) {
+    const auto& path = std::get<std::filesystem::path>(Access::SourceOf(program));
+    YONDER_ASSIGN_OR_RETURN(content, internal::ReadFile("the program", path));
+    source = &content;
+  }
+
+  auto state = std::make_shared<internal::ProgramState>(session->commands());
+  state->MarkDefined();  // Even a compile that times out here may have ended there.
+  request.set_handle(state->handle());
+  YONDER_ASSIGN_OR_RETURN(const v1::CompileResponse response,
+                          session->Compile(std::move(request), *source, options.timeout));
+  state->description = std::make_shared<ProgramDescription>(FromProto(response.description()));
+  Handle handle;
+  static_cast<Launchable&>(handle) = Access::Make<Launchable>(std::move(state));
+  return handle;
+}
+
+}  // namespace
+
+Program Program::FromFile(std::filesystem::path path) {
+  Program program;
+  program.source_ = std::move(path);
+  return program;
+}
+
+Program Program::FromString(std::string source) {
+  Program program;
+  program.source_ = std::move(source);
+  return program;
+}
+
+Program Program::FromTensorFlowFile(std::filesystem::path path, std::string function) {
+  Program program = FromFile(std::move(path));
+  program.function_ = std::move(function);
+  return program;
+}
+
+Program Program::FromTensorFlow(std::string library, std::string function) {
+  Program program = FromString(std::move(library));
+  program.function_ = std::move(function);
+  return program;
+}
+
+const ProgramDescription& Launchable::description() const {
+  static const auto* const kNothing = new ProgramDescription;
+  return state_ == nullptr ? *kNothing : *state_->description;
+}
+
+absl::StatusOr<Executable> Client::Compile(const Program& program,
+                                           const CompileOptions& options) const {
+  return Load<Executable>(*this, program, options, {});
+}
+
+absl::StatusOr<Executable> Client::CompileFor(const Program& program, const Signature& signature,
+                                              const CompileOptions& options) const {
+  v1::CompileRequest request;
+  v1::Signature& proto = *request.mutable_signature();
+  size_t constant_bytes = 0;
+  for (const auto& argument : signature) {
+    v1::Tensor& entry = *proto.add_arguments();
+    if (const auto* value = std::get_if<Tensor>(&argument)) {
+      constant_bytes += value->bytes().size();
+      if (constant_bytes > kMaxSignatureBytes) {
+        return absl::ResourceExhaustedError(
+            absl::StrCat("a signature's constants may take ", kMaxSignatureBytes,
+                         " bytes; register a cluster, and pass larger ones as its arguments"));
+      }
+      internal::ToProto(*value, &entry);
+    } else if (const auto& shape = std::get<Shape>(argument); shape != Shape()) {
+      wire::ToProto(shape, entry.mutable_shape());
+    }
+  }
+  return Load<Executable>(*this, program, options, std::move(request));
+}
+
+absl::StatusOr<Cluster> Client::Register(const Program& program, CompileMode mode,
+                                         const CompileOptions& options) const {
+  v1::CompileRequest request;
+  request.mutable_cluster()->set_mode(mode == CompileMode::kLazy    ? v1::LAZY
+                                      : mode == CompileMode::kAsync ? v1::ASYNC
+                                                                    : v1::STRICT);
+  return Load<Cluster>(*this, program, options, std::move(request));
+}
+
+}  // namespace yonder

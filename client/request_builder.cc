@@ -1,0 +1,91 @@
+#include "client/request_builder.h"
+
+#include "absl/strings/str_cat.h"
+#include "client/errors.h"
+#include "proto/wire.h"
+#include "utf8_validity.h"
+
+namespace yonder::internal {
+namespace {
+
+// Leaves room, under gRPC's limit of 4 MiB, for the rest of a command's batch.
+constexpr size_t kMaxCommandBytes = 3 << 20;
+
+}  // namespace
+
+RequestBuilder::RequestBuilder(const std::shared_ptr<Session>& session, Request::Kind kind)
+    : session_(session),
+      request_(std::make_unique<Request>()),
+      arena_(block_.data(), block_.size()),
+      message_(google::protobuf::Arena::Create<v1::Command>(&arena_)) {
+  request_->kind = kind;
+}
+
+RequestBuilder::RequestBuilder(const std::shared_ptr<StreamState>& stream, Request::Kind kind)
+    : RequestBuilder(stream->session, kind) {
+  request_->lane = stream->lane;
+  message_->set_stream(Use("stream", stream));
+}
+
+uint64_t RequestBuilder::Use(std::string_view kind, std::shared_ptr<Resource> resource,
+                             bool donate) {
+  if (resource == nullptr) {
+    Refuse(EmptyHandle(kind));
+  } else if (resource->queue() == nullptr) {
+    Refuse(resource->CheckUsable());
+  } else if (resource->queue() != session_->commands()) {
+    Refuse(absl::InvalidArgumentError(absl::StrCat("the ", kind, " belongs to another client")));
+  } else {
+    return request_->uses.emplace_back(std::move(resource), donate).resource->handle();
+  }
+  return 0;
+}
+
+uint64_t RequestBuilder::Define(std::shared_ptr<Resource> resource) {
+  return request_->defines.emplace_back(std::move(resource))->handle();
+}
+
+std::shared_ptr<BufferState> RequestBuilder::NewBuffer(std::optional<Shape> shape) {
+  auto buffer = std::make_shared<BufferState>(session_, std::move(shape));
+  Define(buffer);
+  return buffer;
+}
+
+void RequestBuilder::Name(const Variable& variable, v1::VariableName* name) {
+  Refuse(CheckText("the variable's name", variable.name));
+  Refuse(CheckText("the variable's container", variable.container));
+  Refuse(CheckText("the variable's owner", variable.owner));
+  name->set_name(variable.name);
+  name->set_container(variable.container);
+  if (variable.owner != session_->identity()) name->set_owner(variable.owner);
+  if (request_->refusal.ok()) request_->variables.push_back(name->SerializeAsString());
+}
+
+void RequestBuilder::Enqueue(const std::shared_ptr<Command>& command) {
+  if (request_->refusal.ok()) message_->AppendToString(&request_->encoded);
+  if (request_->encoded.size() > kMaxCommandBytes) {
+    Refuse(
+        absl::ResourceExhaustedError(absl::StrCat("the command takes ", request_->encoded.size(),
+                                                  " bytes, and the most is ", kMaxCommandBytes)));
+  }
+  session_->commands()->Enqueue(command, std::move(request_));
+}
+
+Future<> RequestBuilder::Enqueue() {
+  auto command = std::make_shared<Command>(session_->commands());
+  Enqueue(command);
+  return Access::Make<Future<>>(std::move(command));
+}
+
+void ToProto(const Tensor& tensor, v1::Tensor* proto) {
+  wire::ToProto(tensor.shape(), proto->mutable_shape());
+  proto->set_data(wire::AsText(tensor.bytes()));
+}
+
+absl::Status CheckText(std::string_view what, std::string_view text) {
+  if (utf8_range::IsStructurallyValid(text)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " \"", wire::Presentable(text, 100), "\" is not valid UTF-8"));
+}
+
+}  // namespace yonder::internal

@@ -1,0 +1,161 @@
+#include "client/session.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/connection.h"
+#include "client/errors.h"
+#include "client/lease.h"
+#include "proto/wire.h"
+#include "yonder/version.h"
+
+namespace yonder::internal {
+namespace {
+
+using Stub = v1::DeviceService::Stub;
+
+constexpr int kConcurrentDownloads = 2;
+constexpr int kConcurrentCancels = 4;
+
+// Returns a function that has the daemon stop commands, without waiting for it.
+std::function<void(CommandQueue::Cancellation)> Canceller(std::shared_ptr<Lease> lease) {
+  return [lease = std::move(lease), calls = std::make_shared<TaskQueue>(kConcurrentCancels)](
+             CommandQueue::Cancellation cancellation) {
+    calls->Add([lease, cancellation] {
+      v1::CancelRequest request;
+      request.set_session(lease->session());
+      if (cancellation.command != 0) request.set_command(cancellation.command);
+      if (cancellation.stream != 0) request.set_stream(cancellation.stream);
+      request.set_through(cancellation.through);
+      const auto cancel = [&](Stub& stub, grpc::ClientContext& context) {
+        v1::CancelResponse response;
+        return stub.Cancel(&context, request, &response);
+      };
+      // If this fails, the session is lost, and the commands end with it.
+      lease->Call(Route::kControl, cancel).IgnoreError();
+    });
+  };
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Open(const std::string& address,
+                                                       const ConnectOptions& options) {
+  YONDER_ASSIGN_OR_RETURN(auto connection, Connection::Create(address, options));
+  v1::OpenSessionRequest request;
+  request.mutable_protocol()->set_oldest(kOldestProtocol);
+  request.mutable_protocol()->set_newest(kNewestProtocol);
+  request.set_label(wire::Presentable(
+      options.label.empty() ? absl::StrCat(program_invocation_short_name, "[", getpid(), "]")
+                            : options.label));
+  request.set_resumable(true);
+  v1::OpenSessionResponse opened;
+  YONDER_RETURN_IF_ERROR(connection->Call([&](Stub& stub, grpc::ClientContext& context) {
+    return stub.OpenSession(&context, request, &opened);
+  }));
+  YONDER_RETURN_IF_ERROR(CheckProtocol(connection->address(), opened.daemon()));
+  const bool shared_memory = options.shared_memory && connection->is_unix();
+  return std::make_shared<Session>(std::move(connection), opened, shared_memory);
+}
+
+Session::Session(std::shared_ptr<Connection> connection, const v1::OpenSessionResponse& opened,
+                 bool shared_memory)
+    : identity_(opened.daemon().identity()),
+      limits_(opened.daemon().limits()),
+      lease_(std::make_shared<Lease>(std::move(connection), opened.session(),
+                                     wire::FromProto(opened.lease()))),
+      commands_(std::make_shared<CommandQueue>(opened.session(), limits_, Canceller(lease_))),
+      host_(std::make_shared<HostExchange>(
+          opened.session(), ChannelLimits{limits_.channel_values(), limits_.channel_bytes()})),
+      bulk_(lease_, shared_memory ? opened.shared_memory_socket() : ""),
+      downloads_(std::make_shared<TaskQueue>(kConcurrentDownloads)) {
+  for (const v1::Device& device : opened.daemon().devices()) {
+    devices_.push_back({static_cast<int>(device.id()), device.platform(), device.kind()});
+  }
+  lease_->Keep({&commands_->duplex(), &host_->host_send(), &host_->host_recv()},
+               [this](const absl::Status& loss) { commands_->Fail(loss, loss); });
+}
+
+void Session::Close() {
+  std::call_once(closed_, [this] {
+    commands_->Fail(ClosedWhilePending(), UsedAfterClose());
+    lease_->Close();
+    commands_->Close();
+  });
+  // Another handler may be waiting for the caller's own launch, or be closing too.
+  if (!Command::InHandler()) commands_->handlers().AwaitZero();
+  SetHandlers(nullptr);
+}
+
+void Session::Cancel() {
+  ++cancellations_;
+  commands_->Cancel(nullptr);
+}
+
+void Session::SetHandlers(std::shared_ptr<const Handlers> handlers) {
+  const std::lock_guard lock(mutex_);
+  // Once closed, it keeps none: they may hold handles, which hold the session.
+  if (handlers == nullptr || commands_->failure().ok()) handlers_.swap(handlers);
+}
+
+std::shared_ptr<const Handlers> Session::handlers() {
+  const std::lock_guard lock(mutex_);
+  return handlers_;
+}
+
+absl::StatusOr<v1::CompileResponse> Session::Compile(v1::CompileRequest request,
+                                                     std::string_view source,
+                                                     absl::Duration timeout) {
+  YONDER_RETURN_IF_ERROR(commands_->failure());
+  commands_->Flush();  // Programs that were dropped make room for this one.
+  request.set_session(lease_->session());
+  const absl::Time deadline = absl::Now() + timeout;
+  v1::CompileResponse response;
+  const auto compile = [&](Stub& stub, grpc::ClientContext& context) {
+    if (deadline != absl::InfiniteFuture()) context.set_deadline(absl::ToChronoTime(deadline));
+    const auto writer = stub.Compile(&context, &response);
+    v1::CompileRequest message = request;
+    size_t at = 0;
+    do {
+      message.mutable_program()->set_data(source.substr(at, wire::kChunkBytes));
+      at += wire::kChunkBytes;
+      if (!writer->Write(message)) break;
+      message.Clear();
+    } while (at < source.size());
+    writer->WritesDone();
+    return writer->Finish();
+  };
+  const Route route = source.size() > wire::kChunkBytes ? Route::kBulk : Route::kControl;
+  const absl::Status status = lease_->Call(route, compile);
+  if (absl::IsDeadlineExceeded(status) && absl::Now() >= deadline) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("the compile was stopped at its timeout of ", absl::FormatDuration(timeout)));
+  }
+  YONDER_RETURN_IF_ERROR(status);
+  return response;
+}
+
+absl::StatusOr<v1::ListVariablesResponse> Session::ListVariables(
+    const v1::ListVariablesRequest& request) {
+  YONDER_RETURN_IF_ERROR(commands_->failure());
+  v1::ListVariablesResponse response;
+  YONDER_RETURN_IF_ERROR(
+      lease_->Call(Route::kControl, [&](Stub& stub, grpc::ClientContext& context) {
+        return stub.ListVariables(&context, request, &response);
+      }));
+  return response;
+}
+
+absl::Status Session::ShareContainer(const v1::ShareContainerRequest& request) {
+  YONDER_RETURN_IF_ERROR(commands_->failure());
+  return lease_->Call(Route::kControl, [&](Stub& stub, grpc::ClientContext& context) {
+    v1::ShareContainerResponse response;
+    return stub.ShareContainer(&context, request, &response);
+  });
+}
+
+}  // namespace yonder::internal

@@ -1,0 +1,214 @@
+#include "yonder/stream.h"
+
+#include <atomic>
+#include <utility>
+
+#include "client/errors.h"
+#include "client/handles.h"
+#include "client/request_builder.h"
+#include "proto/wire.h"
+
+namespace yonder {
+namespace internal {
+namespace {
+
+// An Upload command whose bytes travel apart from it.
+class BulkUpload : public Command {
+ public:
+  BulkUpload(const StreamState& stream, Tensor tensor)
+      : Command(stream.queue()),
+        session_(stream.session),
+        uploads_(stream.uploads),
+        tensor_(Detach(std::move(tensor))) {}
+
+  void OnIssue(uint64_t sequence) override {
+    uploads_->Add([self = std::static_pointer_cast<BulkUpload>(shared_from_this()), sequence,
+                   tensor = std::exchange(tensor_, {})] {
+      self->queue()->Flush();
+      const absl::Status status = self->session_->bulk().Upload(sequence, tensor, self->interrupt_);
+      if (!status.ok()) self->queue()->Cancel(*self, status);
+    });
+  }
+
+  void OnEnd(absl::Status status, v1::Completion* /*completion*/) override {
+    if (!status.ok()) session_->bulk().Stop(interrupt_);
+    tensor_ = {};
+    End(std::move(status));
+  }
+
+ private:
+  const std::shared_ptr<Session> session_;
+  const std::shared_ptr<TaskQueue> uploads_;
+  Tensor tensor_;  // Until it is issued.
+  Interrupt interrupt_;
+};
+
+class HostFunction : public Command {
+ public:
+  using Function = absl::AnyInvocable<absl::Status() &&>;
+
+  HostFunction(std::shared_ptr<CommandQueue> queue, Function function)
+      : Command(std::move(queue)), function_(std::move(function)) {}
+
+  void OnReached(uint64_t sequence) override {
+    if (claimed_.exchange(true)) return;
+    RunOnPool([self = shared_from_this(), sequence, function = std::move(function_)]() mutable {
+      const absl::Status status = self->RunHandler([&function] {
+        if (function == nullptr) return EmptyHandle("function");
+        return std::exchange(function, nullptr)();
+      });
+      self->queue()->Return(sequence, status);
+    });
+  }
+
+  void OnEnd(absl::Status status, v1::Completion* /*completion*/) override {
+    if (!claimed_.exchange(true)) DropOnPool(std::move(function_));
+    End(std::move(status));
+  }
+
+ private:
+  std::atomic<bool> claimed_ = false;  // Whoever sets this owns the function.
+  Function function_;
+};
+
+}  // namespace
+}  // namespace internal
+
+using internal::Access;
+using internal::EmptyHandle;
+using internal::Poisoned;
+using internal::RequestBuilder;
+using Kind = internal::Request::Kind;
+
+int Stream::device() const { return state_ == nullptr ? -1 : state_->device; }
+
+Buffer Stream::Upload(Tensor tensor) const {
+  if (state_ == nullptr) return Poisoned(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  auto buffer = builder.NewBuffer(tensor.shape());
+  v1::Upload& upload = *builder.message().mutable_upload();
+  upload.set_buffer(buffer->handle());
+  if (tensor.bytes().size() <= internal::InlineBytes(*state_->session)) {
+    internal::ToProto(tensor, upload.mutable_value());
+    builder.Enqueue();
+  } else {
+    wire::ToProto(tensor.shape(), upload.mutable_value()->mutable_shape());
+    upload.set_bulk(true);
+    builder.Enqueue(std::make_shared<internal::BulkUpload>(*state_, std::move(tensor)));
+  }
+  return Access::Make<Buffer>(std::move(buffer));
+}
+
+Buffer Stream::Fill(Dims dims, const Tensor& scalar) const {
+  if (state_ == nullptr) return Poisoned(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  const Shape shape = {scalar.shape().type, std::move(dims)};
+  builder.Refuse(shape.Validate());
+  if (!scalar.shape().dims.empty()) {
+    builder.Refuse(absl::InvalidArgumentError(
+        absl::StrCat("a fill takes a scalar, but the value is ", scalar.shape())));
+  }
+  const bool valid = builder.request().refusal.ok();
+  auto buffer = builder.NewBuffer(valid ? std::optional(shape) : std::nullopt);
+  v1::Fill& fill = *builder.message().mutable_fill();
+  fill.set_buffer(buffer->handle());
+  fill.mutable_dims()->Assign(shape.dims.begin(), shape.dims.end());
+  if (valid) internal::ToProto(scalar, fill.mutable_value());
+  builder.Enqueue();
+  return Access::Make<Buffer>(std::move(buffer));
+}
+
+Buffer Stream::Copy(const Buffer& source) const {
+  if (state_ == nullptr) return Poisoned(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  const auto& original = Access::StateOf(source);
+  auto buffer = builder.NewBuffer(original == nullptr ? std::nullopt : original->shape);
+  builder.message().mutable_copy()->set_buffer(buffer->handle());
+  builder.message().mutable_copy()->set_source(builder.Use(source));
+  builder.Enqueue();
+  return Access::Make<Buffer>(std::move(buffer));
+}
+
+void Stream::Record(const Event& event) const {
+  if (state_ == nullptr) return;
+  RequestBuilder builder(state_, Kind::kRecord);
+  const auto& target = Access::StateOf(event);
+  if (target == nullptr) {
+    builder.Refuse(EmptyHandle("event"));
+  } else if (target->session != state_->session) {
+    builder.Refuse(absl::InvalidArgumentError("the event belongs to another client"));
+  }
+  const bool valid = builder.request().refusal.ok();
+  auto record = std::make_shared<internal::Resource>(state_->queue());
+  record->MarkSmall();
+  builder.message().mutable_record_event()->set_event(builder.Define(record));
+  builder.Enqueue();
+  if (valid) target->SetRecord(std::move(record));
+}
+
+void Stream::Wait(const Event& event) const {
+  if (state_ == nullptr) return;
+  RequestBuilder builder(state_);
+  const auto& target = Access::StateOf(event);
+  builder.message().mutable_wait_event()->set_event(
+      builder.Use("event", target == nullptr ? nullptr : target->record()));
+  builder.Enqueue();
+}
+
+Future<> Stream::Call(absl::AnyInvocable<absl::Status() &&> function) const {
+  if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  builder.message().mutable_host_function();
+  auto command = std::make_shared<internal::HostFunction>(state_->queue(), std::move(function));
+  builder.Enqueue(command);
+  return Access::Make<Future<>>(std::move(command));
+}
+
+Future<> Stream::Synchronize() const {
+  if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
+  RequestBuilder builder(state_, Kind::kSynchronize);
+  builder.message().mutable_synchronize();
+  return builder.Enqueue();
+}
+
+void Stream::Cancel() const {
+  if (state_ != nullptr) state_->queue()->Cancel(state_->lane.get());
+}
+
+Future<> Stream::Create(const Variable& variable, std::optional<Shape> shape) const {
+  if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  v1::CreateVariable& create = *builder.message().mutable_create_variable();
+  builder.Name(variable, create.mutable_variable());
+  if (shape.has_value()) wire::ToProto(*shape, create.mutable_shape());
+  return builder.Enqueue();
+}
+
+Future<> Stream::Assign(const Variable& variable, const Buffer& value) const {
+  if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  v1::AssignVariable& assign = *builder.message().mutable_assign_variable();
+  builder.Name(variable, assign.mutable_variable());
+  assign.set_buffer(builder.Use(value));
+  return builder.Enqueue();
+}
+
+Buffer Stream::Read(const Variable& variable) const {
+  if (state_ == nullptr) return Poisoned(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  auto buffer = builder.NewBuffer(std::nullopt);
+  v1::ReadVariable& read = *builder.message().mutable_read_variable();
+  builder.Name(variable, read.mutable_variable());
+  read.set_buffer(buffer->handle());
+  builder.Enqueue();
+  return Access::Make<Buffer>(std::move(buffer));
+}
+
+Future<> Stream::Delete(const Variable& variable) const {
+  if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
+  RequestBuilder builder(state_);
+  builder.Name(variable, builder.message().mutable_delete_variable()->mutable_variable());
+  return builder.Enqueue();
+}
+
+}  // namespace yonder

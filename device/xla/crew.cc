@@ -8,7 +8,7 @@ namespace yonder::device {
 namespace {
 
 // A Cancellation wakes nobody.
-constexpr std::chrono::milliseconds kPollPeriod(50);
+constexpr std::chrono::milliseconds kCancellationPoll(50);
 
 }  // namespace
 
@@ -30,7 +30,7 @@ absl::Status Crew::Meet(int member, const void* place, const std::vector<int>& g
   while (waiting_[member]) {
     if (cancellation_.cancelled()) Fail(cancellation_.status());
     YONDER_RETURN_IF_ERROR(failure_.status());
-    changed_.wait_for(lock, kPollPeriod);
+    changed_.wait_for(lock, kCancellationPoll);
   }
   return absl::OkStatus();
 }

@@ -14,7 +14,7 @@
 #include "xla/backends/cpu/runtime/custom_call_thunk.h"
 #include "xla/backends/cpu/runtime/while_thunk.h"
 #include "xla/service/collective_ops_utils.h"
-#include "xla/service/custom_call_status.h"
+#include "xla/service/custom_call_status_internal.h"
 #include "xla/service/custom_call_target_registry.h"
 #include "yonder/status_macros.h"
 
@@ -36,8 +36,7 @@ Lane& LaneOf(const Thunk::ExecuteParams& params) { return *static_cast<Lane*>(pa
 
 // A whole program runs at home from start to end.
 void CheckCancellation(void* /*result*/, const void** /*operands*/, XlaCustomCallStatus* status) {
-  if (current_lane != nullptr && current_lane->stopped())
-    XlaCustomCallStatusSetFailure(status, "", 0);
+  if (current_lane != nullptr && current_lane->stopped()) status->message.emplace();
 }
 XLA_CPU_REGISTER_CUSTOM_CALL_TARGET_WITH_SYM(kCheckTarget, CheckCancellation);
 

@@ -16,7 +16,7 @@ namespace {
 constexpr int kCheckMilliseconds = 20;
 
 // Frames that are read whole are programs and protobuf messages, and neither can be larger.
-constexpr uint64_t kMaxMessageBytes = (uint64_t{1} << 31) - 1;
+constexpr uint64_t kMaxWholeFrameBytes = (uint64_t{1} << 31) - 1;
 
 }  // namespace
 
@@ -37,7 +37,7 @@ absl::Status Pipe::WriteMessage(const google::protobuf::MessageLite& message) {
 absl::StatusOr<std::string> Pipe::Read() {
   uint64_t size = 0;
   YONDER_RETURN_IF_ERROR(ReadBytes(&size, sizeof size));
-  if (size > kMaxMessageBytes) {
+  if (size > kMaxWholeFrameBytes) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a program of ", size, " bytes exceeds the 2 GiB that XLA can hold"));
   }

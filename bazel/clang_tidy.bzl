@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each C++ source as a cached action of its own.
+"""Runs clang-tidy on each translation unit as a cached action of its own.
 
     ./dev lint //client:client
 """
@@ -82,18 +82,20 @@ def _clang_tidy_impl(target, ctx):
     settings = [ctx.file._checks, ctx.file._prelude] + ctx.files._environments
     tool = ["clang-tidy", "--quiet", "--config-file=" + ctx.file._checks.path]
 
+    # The only generated sources of ours are those of a unity_library, which include its files.
+    included = ctx.rule.files.additional_compiler_inputs if ctx.rule.kind == "cc_library" else []
     stamps = []
     for source in ctx.rule.files.srcs:
-        if source.extension != "cc" or not source.is_source:
+        if source.extension != "cc" or not (source.is_source or included):
             continue
-        stamp = ctx.actions.declare_file("_clang_tidy/%s/%s.log" % (ctx.label.name, source.path))
+        stamp = ctx.actions.declare_file("_clang_tidy/%s/%s.log" % (ctx.label.name, source.short_path))
         ctx.actions.run_shell(
             command = _COMMAND,
             arguments = [stamp.path] + tool + [source.path, "--"] + flags,
-            inputs = depset([source] + settings, transitive = [context.headers]),
+            inputs = depset([source] + included + settings, transitive = [context.headers]),
             outputs = [stamp],
             mnemonic = "ClangTidy",
-            progress_message = "Linting %s" % source.path,
+            progress_message = "Linting %s" % source.short_path,
         )
         stamps.append(stamp)
     return [OutputGroupInfo(clang_tidy = depset(stamps))]

@@ -20,7 +20,7 @@ bool Matches(const Feed& feed, int64_t id, std::string_view name) {
   return std::get<std::string>(feed.channel) == name;
 }
 
-std::string Spelling(const Feed& feed) {
+std::string SpellFeed(const Feed& feed) {
   const auto spell = [&](const auto& key) { return absl::StrCat("--feed ", key, "=", feed.path); };
   return std::visit(spell, feed.channel);
 }
@@ -33,7 +33,7 @@ absl::Status CheckChannel(const Feed& feed, const std::vector<Channel>& channels
     others.insert(ChannelTitle(channel.id, channel.name()));
   }
   return absl::InvalidArgumentError(absl::StrCat(
-      Spelling(feed), " names no channel that the program receives on; it receives on ",
+      SpellFeed(feed), " names no channel that the program receives on; it receives on ",
       others.empty() ? "none" : absl::StrJoin(others, ", ")));
 }
 
@@ -66,7 +66,7 @@ absl::StatusOr<Tensor> Feeds::Take(const HostRequest& request) {
   left_.erase(next);
   YONDER_ASSIGN_OR_RETURN(Tensor value, ReadNpy(feed.path, request.shape.type));
   if (value.shape() != request.shape) {
-    return absl::InvalidArgumentError(absl::StrCat(Spelling(feed), " is ", value.shape(),
+    return absl::InvalidArgumentError(absl::StrCat(SpellFeed(feed), " is ", value.shape(),
                                                    ", but the program receives ", request.shape,
                                                    " on ", title));
   }
@@ -75,7 +75,7 @@ absl::StatusOr<Tensor> Feeds::Take(const HostRequest& request) {
 
 void Feeds::ReportUnused() const {
   for (const Feed& feed : left_)
-    Note(absl::StrCat("yonder: warning: ", Spelling(feed), " went unused"));
+    Note(absl::StrCat("yonder: warning: ", SpellFeed(feed), " went unused"));
 }
 
 }  // namespace yonder::cli

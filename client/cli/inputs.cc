@@ -44,7 +44,7 @@ std::optional<std::vector<T>> ParseList(std::string_view text) {
   return values;
 }
 
-std::string Spelling(const Parameter& parameter) {
+std::string SpellParameter(const Parameter& parameter) {
   if (parameter.resource) return "a variable";
   if (parameter.unranked) return absl::StrCat(NameOf(parameter.shape.type), " of any shape");
   return parameter.shape.ToString();
@@ -59,7 +59,7 @@ absl::StatusOr<std::vector<std::string>> AlignWithParameters(
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (parameters[i].shape.type == ElementType::kToken) continue;
     if (wanted.size() < words.size()) aligned[i] = words[wanted.size()];
-    wanted.push_back(Spelling(parameters[i]));
+    wanted.push_back(SpellParameter(parameters[i]));
   }
   if (wanted.size() == words.size()) return aligned;
   const std::string list = wire::Presentable(absl::StrJoin(wanted, ", "), /*max_bytes=*/400);
@@ -81,7 +81,8 @@ absl::Status CheckArgument(size_t index, std::string_view word, const Shape& sha
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrCat("argument ", index, " (", word, ") is ", shape,
-                                                 ", but the program takes ", Spelling(parameter)));
+                                                 ", but the program takes ",
+                                                 SpellParameter(parameter)));
 }
 
 absl::StatusOr<Tensor> ReadArgument(size_t index, const std::string& path,

@@ -36,7 +36,7 @@ absl::StatusOr<Signature> ReadSignature(const std::vector<std::string>& argument
   return signature;
 }
 
-std::string Spelling(const Shape& shape, bool unranked) {
+std::string SpellShape(const Shape& shape, bool unranked) {
   if (shape.type == ElementType::kInvalid) return "?";
   return unranked ? absl::StrCat(NameOf(shape.type), "[...]") : shape.ToString();
 }
@@ -55,16 +55,17 @@ std::string FormatSignature(const ProgramDescription& program) {
   Rows parameters;
   for (const auto& parameter : program.parameters) {
     parameters.push_back({absl::StrCat(parameters.size()),
-                          Spelling(parameter.shape, parameter.unranked),
+                          SpellShape(parameter.shape, parameter.unranked),
                           parameter.resource   ? "variable"
                           : parameter.constant ? "constant"
                                                : ""});
   }
   Rows results;
   for (const auto& result : program.results) {
-    results.push_back({absl::StrCat(results.size()),
-                       (result.bounded ? "at most " : "") + Spelling(result.shape, result.unranked),
-                       alias_note(results.size())});
+    results.push_back(
+        {absl::StrCat(results.size()),
+         (result.bounded ? "at most " : "") + SpellShape(result.shape, result.unranked),
+         alias_note(results.size())});
   }
   Rows updates;
   for (const auto& update : program.updates) {

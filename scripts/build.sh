@@ -1,2 +1,2 @@
 # shellcheck shell=bash
-install_targets //server:yonderd //client/cli:yonder
+install_targets //server:yonderd //client/cli:yonder //client/pjrt:libyonder_pjrt.so

@@ -1,0 +1,129 @@
+#include "client/pjrt/api.h"
+
+#include <array>
+#include <cstdint>
+
+#include "absl/strings/str_cat.h"
+
+namespace yonder::pjrt {
+namespace {
+
+// The newest StableHLO that the daemon reads. Callers write their programs for it.
+constexpr std::array<int64_t, 3> kStableHloVersion = {1, 9, 1};
+
+void AddErrorFunctions(PJRT_Api& api) {
+  api.PJRT_Error_Destroy = [](PJRT_Error_Destroy_Args* args) { delete args->error; };
+  api.PJRT_Error_Message = [](PJRT_Error_Message_Args* args) {
+    Expose(args->error->status.message(), args->message, args->message_size);
+  };
+  YONDER_PJRT_ENTRY(api, PJRT_Error_GetCode, [](auto& args) {
+    args.code = static_cast<PJRT_Error_Code>(args.error->status.code());
+  });
+}
+
+void AddPluginFunctions(PJRT_Api& api) {
+  YONDER_PJRT_ENTRY(api, PJRT_Plugin_Initialize, [](auto&) {});
+  api.PJRT_Plugin_Attributes = [](PJRT_Plugin_Attributes_Args* args) -> PJRT_Error* {
+    static const PJRT_NamedValue version = [] {
+      PJRT_NamedValue value = NamedValue("stablehlo_current_version");
+      value.type = PJRT_NamedValue_kInt64List;
+      Expose(kStableHloVersion, value.int64_array_value, value.value_size);
+      return value;
+    }();
+    args->attributes = &version;
+    args->num_attributes = 1;
+    return nullptr;
+  };
+}
+
+void AddUnsupportedFunctions(PJRT_Api& api) {
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is a member.
+#define YONDER_UNSUPPORTED(name)                                                          \
+  api.name = [](name##_Args*) {                                                           \
+    return NewError(absl::UnimplementedError("Yonder's plugin does not support " #name)); \
+  }
+  // NOLINTEND(bugprone-macro-parentheses)
+
+  // No address in a device's memory ever reaches a client.
+  YONDER_UNSUPPORTED(PJRT_Buffer_DecreaseExternalReferenceCount);
+  YONDER_UNSUPPORTED(PJRT_Buffer_IncreaseExternalReferenceCount);
+  YONDER_UNSUPPORTED(PJRT_Buffer_OpaqueDeviceMemoryDataPointer);
+  YONDER_UNSUPPORTED(PJRT_Client_CreateViewOfDeviceBuffer);
+  YONDER_UNSUPPORTED(PJRT_Client_DmaMap);
+  YONDER_UNSUPPORTED(PJRT_Client_DmaUnmap);
+
+  // Compiled code stays on the daemon, which has a cache of its own.
+  YONDER_UNSUPPORTED(PJRT_Compile);
+  YONDER_UNSUPPORTED(PJRT_Executable_DeserializeAndLoad);
+  YONDER_UNSUPPORTED(PJRT_Executable_Serialize);
+  YONDER_UNSUPPORTED(PJRT_Client_TopologyDescription);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_Attributes);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_Create);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_Destroy);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_GetDeviceDescriptions);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_PlatformName);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_PlatformVersion);
+  YONDER_UNSUPPORTED(PJRT_TopologyDescription_Serialize);
+
+  // One command defines a buffer, with all of its data.
+  YONDER_UNSUPPORTED(PJRT_Client_CreateBuffersForAsyncHostToDevice);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_AddMetadata);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_BufferCount);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_BufferSize);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_Destroy);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_Device);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_RetrieveBuffer);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_SetBufferError);
+  YONDER_UNSUPPORTED(PJRT_AsyncHostToDeviceTransferManager_TransferData);
+
+  // A context carries pointers into this process, for custom calls.
+  YONDER_UNSUPPORTED(PJRT_ExecuteContext_Create);
+  YONDER_UNSUPPORTED(PJRT_ExecuteContext_Destroy);
+
+  // Deprecated. Without it, callers take every buffer to be row-major, as it is.
+  YONDER_UNSUPPORTED(PJRT_Buffer_GetMemoryLayout);
+#undef YONDER_UNSUPPORTED
+}
+
+struct Table {
+  PJRT_Api api = {};
+  // Newer callers test some of their newer functions for null without a look at the table's size.
+  std::array<void*, 128> newer_functions = {};
+};
+
+Table MakeTable() {
+  Table table;
+  table.api.struct_size = PJRT_Api_STRUCT_SIZE;
+  table.api.pjrt_api_version = {.struct_size = PJRT_Api_Version_STRUCT_SIZE,
+                                .major_version = PJRT_API_MAJOR,
+                                .minor_version = PJRT_API_MINOR};
+  for (const auto add : {AddErrorFunctions, AddPluginFunctions, AddEventFunctions,
+                         AddClientFunctions, AddDeviceFunctions, AddBufferFunctions,
+                         AddTransferFunctions, AddCompileFunctions, AddExecutableFunctions,
+                         AddExecuteFunctions, AddRecvStreamFunctions, AddUnsupportedFunctions}) {
+    add(table.api);
+  }
+  return table;
+}
+
+}  // namespace
+
+PJRT_Error* NewStructSizeError(std::string_view function, size_t expected, size_t actual) {
+  return NewError(absl::InvalidArgumentError(
+      absl::StrCat("the arguments of ", function, " have ", actual,
+                   " bytes, and Yonder's plugin needs ", expected, ": the caller must speak PJRT ",
+                   PJRT_API_MAJOR, ".", PJRT_API_MINOR, " or later")));
+}
+
+PJRT_NamedValue NamedValue(std::string_view name) {
+  PJRT_NamedValue value = {.struct_size = PJRT_NamedValue_STRUCT_SIZE, .value_size = 1};
+  Expose(name, value.name, value.name_size);
+  return value;
+}
+
+}  // namespace yonder::pjrt
+
+extern "C" const PJRT_Api* GetPjrtApi() {
+  static const yonder::pjrt::Table table = yonder::pjrt::MakeTable();
+  return &table.api;
+}

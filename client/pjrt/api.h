@@ -1,0 +1,84 @@
+// How the plugin's entry points are defined. Start here, then read scheduler.h.
+//
+// PJRT's opaque types are this plugin's own structs, under PJRT's names. Each file fills its part
+// of the function table.
+#ifndef YONDER_CLIENT_PJRT_API_H_
+#define YONDER_CLIENT_PJRT_API_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+#include "absl/status/status.h"
+#include "tensorflow/third_party/xla/xla/pjrt/c/pjrt_c_api.h"
+
+struct PJRT_Error {
+  absl::Status status;
+};
+
+// Sets `api.name` to a function that checks the caller's struct and runs the lambda on it. The
+// lambda returns nothing or an absl::Status.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is a member.
+#define YONDER_PJRT_ENTRY(api, name, ...)                                               \
+  (api).name = [](name##_Args* c_args) {                                                \
+    return ::yonder::pjrt::Enter(#name, name##_Args_STRUCT_SIZE, *c_args, __VA_ARGS__); \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+namespace yonder::pjrt {
+
+// The only kind of memory that a device has.
+inline constexpr std::string_view kMemoryKind = "device";
+
+// Null for OK. The caller owns the result.
+inline PJRT_Error* NewError(absl::Status status) {
+  return status.ok() ? nullptr : new PJRT_Error{std::move(status)};
+}
+
+PJRT_Error* NewStructSizeError(std::string_view function, size_t expected, size_t actual);
+
+template <typename Args, typename Function>
+PJRT_Error* Enter(std::string_view name, size_t struct_size, Args& args, Function function) {
+  // A newer caller's struct is larger, and begins with the same fields.
+  if (args.struct_size < struct_size)
+    return NewStructSizeError(name, struct_size, args.struct_size);
+  if constexpr (std::is_void_v<decltype(function(args))>) {
+    function(args);
+    return nullptr;
+  } else {
+    return NewError(function(args));
+  }
+}
+
+// Points a pair of out-fields at a string or a vector, which must outlive their use.
+template <typename Range, typename Pointer>
+void Expose(Range&& range, Pointer& data, size_t& size) {
+  data = range.data();
+  size = range.size();
+}
+
+// Zeroes a struct of statistics from `first` on. That includes the fields of a newer caller's, who
+// would otherwise report whatever its stack held.
+template <typename Args, typename Field>
+void ClearFrom(Args& args, Field& first) {
+  auto* const end = reinterpret_cast<std::byte*>(&args) + args.struct_size;
+  std::fill(reinterpret_cast<std::byte*>(&first), end, std::byte{0});
+}
+
+// A value that refers to `name`. Set its type and its value next.
+PJRT_NamedValue NamedValue(std::string_view name);
+
+void AddBufferFunctions(PJRT_Api& api);
+void AddClientFunctions(PJRT_Api& api);
+void AddCompileFunctions(PJRT_Api& api);
+void AddDeviceFunctions(PJRT_Api& api);
+void AddEventFunctions(PJRT_Api& api);
+void AddExecutableFunctions(PJRT_Api& api);
+void AddExecuteFunctions(PJRT_Api& api);
+void AddRecvStreamFunctions(PJRT_Api& api);
+void AddTransferFunctions(PJRT_Api& api);
+
+}  // namespace yonder::pjrt
+
+#endif  // YONDER_CLIENT_PJRT_API_H_

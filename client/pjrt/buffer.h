@@ -1,0 +1,41 @@
+#ifndef YONDER_CLIENT_PJRT_BUFFER_H_
+#define YONDER_CLIENT_PJRT_BUFFER_H_
+
+#include <mutex>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "client/pjrt/client.h"
+#include "yonder/buffer.h"
+
+// A buffer on the daemon, with what PJRT asks about it without waiting. Thread-safe.
+struct PJRT_Buffer {
+  PJRT_Buffer(PJRT_Device* device, yonder::Shape shape, yonder::Buffer buffer, bool bounded = false,
+              const yonder::pjrt::Lane* token_lane = nullptr);
+
+  // Fails once the buffer is deleted or donated.
+  absl::StatusOr<yonder::Buffer> Get() const;
+  // The same, for a caller that will wait for the value. In a callback, it also fails if the value
+  // comes only after the callback's own launch.
+  absl::StatusOr<yonder::Buffer> GetToAwait() const;
+
+  void Delete();
+  bool IsDeleted() const;
+
+  // The value's shape, valid as long as this object. Waits for the value only if `bounded`.
+  absl::StatusOr<const yonder::Shape*> RealShape();
+
+  PJRT_Device* const device;
+  const yonder::Shape shape;
+  // The dimensions of `shape` are upper bounds.
+  const bool bounded;
+  // For a token, the lane of the launch that made it.
+  const yonder::pjrt::Lane* const token_lane;
+
+ private:
+  mutable std::mutex mutex_;
+  std::optional<yonder::Buffer> buffer_;
+  std::optional<yonder::Shape> real_shape_;
+};
+
+#endif  // YONDER_CLIENT_PJRT_BUFFER_H_

@@ -1,0 +1,174 @@
+#include "client/pjrt/executable.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/pjrt/element_types.h"
+
+namespace yonder::pjrt {
+namespace {
+
+std::string MlirType(const Shape& shape) {
+  if (shape.type == ElementType::kToken) return std::string(MlirName(shape.type));
+  std::string text = "tensor<";
+  for (const int64_t dim : shape.dims) absl::StrAppend(&text, dim, "x");
+  return absl::StrCat(text, MlirName(shape.type), ">");
+}
+
+std::string_view ShardingOr(const std::string& sharding) {
+  return sharding.empty() ? std::string_view("{replicated}") : sharding;
+}
+
+// The optimised program stays on the daemon. Callers ask for it to learn shapes, layouts and
+// shardings, so this module has those, and one opaque call for a body.
+std::string SignatureModule(const Metadata& metadata) {
+  std::vector<std::string> parameters, names, parameter_types, parameter_shardings;
+  for (const auto& parameter : metadata.description.parameters) {
+    names.push_back(absl::StrCat("%arg", names.size()));
+    parameter_types.push_back(MlirType(parameter.shape));
+    parameters.push_back(absl::StrCat(names.back(), ": ", parameter_types.back()));
+    parameter_shardings.push_back(absl::StrCat("\"", ShardingOr(parameter.sharding), "\""));
+  }
+  std::vector<std::string> results, result_types, result_shardings;
+  for (const auto& result : metadata.description.results) {
+    results.push_back(absl::StrCat("%result", results.size()));
+    result_types.push_back(MlirType(result.shape));
+    result_shardings.emplace_back(ShardingOr(result.sharding));
+  }
+  const auto list = [](const auto& items) { return absl::StrJoin(items, ", "); };
+
+  std::string attributes;
+  if (metadata.partitions > 1) {
+    attributes = absl::StrCat("mhlo.spmd_parameters_shardings = [", list(parameter_shardings), "]");
+    if (!results.empty()) {
+      absl::StrAppend(
+          &attributes, ", mhlo.spmd_output_sharding = \"",
+          results.size() == 1 ? result_shardings[0] : "{" + list(result_shardings) + "}", "\"");
+    }
+  }
+  const std::string call =
+      results.empty()
+          ? ""
+          : absl::StrFormat("%s = stablehlo.custom_call @yonder.remote(%s) : (%s) -> (%s)",
+                            list(results), list(names), list(parameter_types), list(result_types));
+  return absl::StrFormat(R"(module @remote attributes {%s} {
+  func.func @main(%s) -> (%s) {
+    %s
+    "func.return"(%s) : (%s) -> ()
+  }
+})",
+                         attributes, list(parameters), list(result_types), call, list(results),
+                         list(result_types));
+}
+
+absl::Status OptimizedProgram(PJRT_Executable_OptimizedProgram_Args& args) {
+  const std::string module = SignatureModule(*args.executable->metadata);
+  PJRT_Program& program = *args.program;
+  Expose(std::string_view("mlir"), program.format, program.format_size);
+  if (program.code != nullptr) {
+    if (program.code_size < module.size()) {
+      return absl::InvalidArgumentError(absl::StrCat("the program needs ", module.size(),
+                                                     " bytes, and there are ", program.code_size));
+    }
+    std::ranges::copy(module, program.code);
+  }
+  program.code_size = module.size();
+  return absl::OkStatus();
+}
+
+void CompiledMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {
+  const ProgramDescription::Memory& memory = args.executable->metadata->description.memory;
+  ClearFrom(args, args.generated_code_size_in_bytes);
+  args.generated_code_size_in_bytes = static_cast<int64_t>(memory.code_bytes);
+  args.argument_size_in_bytes = static_cast<int64_t>(memory.argument_bytes);
+  args.output_size_in_bytes = static_cast<int64_t>(memory.output_bytes);
+  args.alias_size_in_bytes = static_cast<int64_t>(memory.alias_bytes);
+  args.temp_size_in_bytes = static_cast<int64_t>(memory.scratch_bytes);
+}
+
+void AddLoadedExecutableFunctions(PJRT_Api& api) {
+  YONDER_PJRT_ENTRY(api, PJRT_LoadedExecutable_Destroy, [](auto& args) { delete args.executable; });
+  YONDER_PJRT_ENTRY(api, PJRT_LoadedExecutable_Delete,
+                    [](auto& args) { args.executable->program = nullptr; });
+  YONDER_PJRT_ENTRY(api, PJRT_LoadedExecutable_IsDeleted,
+                    [](auto& args) { args.is_deleted = !args.executable->program.load(); });
+  YONDER_PJRT_ENTRY(api, PJRT_LoadedExecutable_GetExecutable, [](auto& args) {
+    args.executable = new PJRT_Executable{args.loaded_executable->metadata};
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_LoadedExecutable_AddressableDevices, [](auto& args) {
+    Expose(args.executable->devices, args.addressable_devices, args.num_addressable_devices);
+  });
+}
+
+}  // namespace
+
+Metadata::Metadata(ProgramDescription description, int replicas, int partitions)
+    : description(std::move(description)), replicas(replicas), partitions(partitions) {
+  for (const auto& result : this->description.results) {
+    output_types.push_back(ToPjrt(result.shape.type));
+    output_dims.insert(output_dims.end(), result.shape.dims.begin(), result.shape.dims.end());
+    output_ranks.push_back(result.shape.dims.size());
+    output_memory_kinds.push_back(kMemoryKind.data());
+    output_memory_kind_sizes.push_back(kMemoryKind.size());
+  }
+  for (const auto& [name, value] : this->description.cost) {
+    cost.push_back(NamedValue(name));
+    cost.back().type = PJRT_NamedValue_kFloat;
+    cost.back().float_value = static_cast<float>(value);
+  }
+  donated.resize(this->description.parameters.size());
+  for (const Alias& alias : this->description.aliases) {
+    if (std::cmp_less(alias.parameter, donated.size())) donated[alias.parameter] = true;
+  }
+}
+
+void AddExecutableFunctions(PJRT_Api& api) {
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_Destroy, [](auto& args) { delete args.executable; });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_Name, [](auto& args) {
+    Expose(args.executable->metadata->description.name, args.executable_name,
+           args.executable_name_size);
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_NumReplicas,
+                    [](auto& args) { args.num_replicas = args.executable->metadata->replicas; });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_NumPartitions, [](auto& args) {
+    args.num_partitions = args.executable->metadata->partitions;
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_NumOutputs, [](auto& args) {
+    args.num_outputs = args.executable->metadata->output_types.size();
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_OutputElementTypes, [](auto& args) {
+    const auto& types = args.executable->metadata->output_types;
+    args.output_types = const_cast<PJRT_Buffer_Type*>(types.data());
+    args.num_output_types = types.size();
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_OutputDimensions, [](auto& args) {
+    Expose(args.executable->metadata->output_ranks, args.dim_sizes, args.num_outputs);
+    args.dims = args.executable->metadata->output_dims.data();
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_OutputMemoryKinds, [](auto& args) {
+    Expose(args.executable->metadata->output_memory_kinds, args.memory_kinds, args.num_outputs);
+    args.memory_kind_sizes = args.executable->metadata->output_memory_kind_sizes.data();
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_SizeOfGeneratedCodeInBytes, [](auto& args) {
+    args.size_in_bytes = args.executable->metadata->description.memory.code_bytes;
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_GetCostAnalysis, [](auto& args) {
+    Expose(args.executable->metadata->cost, args.properties, args.num_properties);
+  });
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_GetCompiledMemoryStats, CompiledMemoryStats);
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_OptimizedProgram, OptimizedProgram);
+
+  static constexpr auto kFingerprint = [](auto& args) {
+    Expose(args.executable->metadata->description.fingerprint, args.executable_fingerprint,
+           args.executable_fingerprint_size);
+  };
+  YONDER_PJRT_ENTRY(api, PJRT_Executable_Fingerprint, kFingerprint);
+  YONDER_PJRT_ENTRY(api, PJRT_LoadedExecutable_Fingerprint, kFingerprint);
+  AddLoadedExecutableFunctions(api);
+}
+
+}  // namespace yonder::pjrt

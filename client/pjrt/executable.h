@@ -1,0 +1,51 @@
+#ifndef YONDER_CLIENT_PJRT_EXECUTABLE_H_
+#define YONDER_CLIENT_PJRT_EXECUTABLE_H_
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/pjrt/client.h"
+#include "yonder/program.h"
+
+namespace yonder::pjrt {
+
+// A program's description, in the arrays that PJRT's functions point into. Immutable.
+struct Metadata {
+  Metadata(ProgramDescription description, int replicas, int partitions);
+  Metadata(const Metadata&) = delete;
+  Metadata& operator=(const Metadata&) = delete;
+
+  const ProgramDescription description;
+  const int replicas;
+  const int partitions;
+
+  std::vector<PJRT_Buffer_Type> output_types;
+  std::vector<int64_t> output_dims;
+  std::vector<size_t> output_ranks;
+  std::vector<const char*> output_memory_kinds;
+  std::vector<size_t> output_memory_kind_sizes;
+  std::vector<PJRT_NamedValue> cost;
+  // For each parameter, whether a result may take its memory.
+  std::vector<bool> donated;
+};
+
+}  // namespace yonder::pjrt
+
+struct PJRT_Executable {
+  std::shared_ptr<const yonder::pjrt::Metadata> metadata;
+};
+
+// Thread-safe.
+struct PJRT_LoadedExecutable {
+  PJRT_Client* client;
+  std::shared_ptr<const yonder::pjrt::Metadata> metadata;
+  // Replica-major. If the device is named at each launch, there are none and `lane` is null.
+  std::vector<PJRT_Device*> devices;
+  yonder::pjrt::Lane* lane;
+  // Null once it is deleted.
+  std::atomic<std::shared_ptr<const yonder::Executable>> program;
+};
+
+#endif  // YONDER_CLIENT_PJRT_EXECUTABLE_H_

@@ -1,0 +1,131 @@
+// What the Python package needs beyond PJRT; yonder_jax/_native.py is the other side. These act on
+// the client that was created last, which the caller keeps alive.
+
+#include <chrono>
+#include <future>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "client/pjrt/buffer.h"
+#include "client/pjrt/client.h"
+
+// A status code, and the result or the error's message. It is valid until the thread's next call.
+struct YonderReply {
+  int code;
+  const char* data;
+  size_t size;
+};
+
+namespace yonder::pjrt {
+namespace {
+
+// `function` takes the client and the string for its result.
+template <typename Function>
+YonderReply Reply(Function function) {
+  thread_local std::string text;
+  text.clear();
+  PJRT_Client* const client = PJRT_Client::Latest();
+  const absl::Status status =
+      client ? function(*client, text) : absl::FailedPreconditionError("there is no Yonder client");
+  if (!status.ok()) text = status.message();
+  return {status.raw_code(), text.data(), text.size()};
+}
+
+absl::Status AwaitAll(const std::vector<Future<>>& futures) {
+  absl::Status first_error;
+  for (const Future<>& future : futures) first_error.Update(future.Await());
+  return first_error;
+}
+
+}  // namespace
+
+extern "C" {
+
+// The buffers, which PJRT_Buffer_UnsafePointer named, must be ready.
+YonderReply YonderAssignVariables(const char* container, size_t count, const char* const* names,
+                                  const PJRT_Buffer* const* buffers) {
+  return Reply([&](PJRT_Client& client, std::string&) -> absl::Status {
+    std::vector<Future<>> assigned;
+    for (size_t i = 0; i < count; ++i) {
+      YONDER_ASSIGN_OR_RETURN(const Buffer buffer, buffers[i]->Get());
+      const Stream& stream = client.scheduler.transfers(buffers[i]->device->id());
+      assigned.push_back(stream.Assign({names[i], container}, buffer));
+    }
+    return AwaitAll(assigned);
+  });
+}
+
+// Deletes all that it can, and gives the first error.
+YonderReply YonderDeleteVariables(const char* container, size_t count, const char* const* names) {
+  return Reply([&](PJRT_Client& client, std::string&) {
+    std::vector<Future<>> deleted;
+    for (const char* name : std::span(names, count)) {
+      deleted.push_back(client.scheduler.transfers(0).Delete({name, container}));
+    }
+    return AwaitAll(deleted);
+  });
+}
+
+// Gives the names of this identity's variables, each followed by a zero byte.
+YonderReply YonderListVariables(const char* container) {
+  return Reply([&](PJRT_Client& client, std::string& names) -> absl::Status {
+    YONDER_ASSIGN_OR_RETURN(const auto infos, client.session.ListVariables(container));
+    for (const VariableInfo& info : infos) {
+      absl::StrAppend(&names, info.variable.name, std::string_view("\0", 1));
+    }
+    return absl::OkStatus();
+  });
+}
+
+// Gives the variable's bytes.
+YonderReply YonderDownloadVariable(const char* container, const char* name) {
+  return Reply([&](PJRT_Client& client, std::string& bytes) -> absl::Status {
+    const Buffer buffer = client.scheduler.transfers(0).Read({name, container});
+    YONDER_ASSIGN_OR_RETURN(const Tensor value, buffer.Download().Await());
+    bytes.assign(reinterpret_cast<const char*>(value.bytes().data()), value.bytes().size());
+    return absl::OkStatus();
+  });
+}
+
+// See VariableOffers.
+YonderReply YonderOfferVariable(const char* container, const char* name, const void* address) {
+  return Reply([&](PJRT_Client& client, std::string&) {
+    client.offers.Offer(address, {name, container});
+    return absl::OkStatus();
+  });
+}
+
+// True if the offer had not been taken.
+bool YonderWithdrawOffer(const void* address) {
+  PJRT_Client* const client = PJRT_Client::Latest();
+  return client && client->offers.Take(address);
+}
+
+// False if a signal cut the wait short.
+bool YonderAwaitCallbacks() {
+  PJRT_Client* const client = PJRT_Client::Latest();
+  return !client || client->scheduler.AwaitCallbacks();
+}
+
+void YonderCancel() {
+  if (PJRT_Client* const client = PJRT_Client::Latest()) client->session.Cancel();
+}
+
+// False if that took more than `seconds`, which is no limit if zero. Then a callback is probably
+// still running, and the process must exit without destroying the client.
+bool YonderClose(int seconds) {
+  PJRT_Client* const client = PJRT_Client::Latest();
+  if (!client) return true;
+  std::packaged_task<void()> close([client] { client->Close(); });
+  const std::future<void> closed = close.get_future();
+  std::thread(std::move(close)).detach();
+  if (seconds == 0) closed.wait();
+  return closed.wait_for(std::chrono::seconds(seconds)) == std::future_status::ready;
+}
+
+}  // extern "C"
+
+}  // namespace yonder::pjrt

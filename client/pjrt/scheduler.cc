@@ -1,0 +1,116 @@
+#include "client/pjrt/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+
+namespace yonder::pjrt {
+namespace {
+
+// What any command counts for. 2,048 tiny ones cover a round trip of ten milliseconds.
+constexpr uint64_t kCommandBytes = kBacklogBytes / 2048;
+// The most that a launch's results count for, so that 32 fit, as in XLA's own CPU client.
+constexpr uint64_t kMaxResultBytes = kBacklogBytes / 32;
+
+thread_local CallbackScope* current_scope = nullptr;
+
+yonder::Launch Enqueue(const Stream& stream, const Executable& program,
+                       const std::vector<Argument>& arguments, const HostChannels* host) {
+  return host ? stream.Launch(program, arguments, *host) : stream.Launch(program, arguments);
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Client client) : client_(std::move(client)), handover_(client_.NewEvent()) {
+  for (const Device& device : client_.devices()) {
+    devices_.push_back(
+        {.uploads = client_.NewStream(device.id), .copies = client_.NewStream(device.id)});
+  }
+}
+
+Lane& Scheduler::LaneOf(const std::vector<int>& devices) {
+  const std::lock_guard lock(mutex_);
+  const auto [lane, added] = lanes_.try_emplace(devices);
+  if (added) lane->second = {.devices = devices, .stream = client_.NewStream(devices.front())};
+  return lane->second;
+}
+
+yonder::Launch Scheduler::Launch(Lane& lane, std::span<const Lane* const> after,
+                                 const Executable& program, const std::vector<Argument>& arguments,
+                                 const HostChannels* host) {
+  // Behind its own launch, a callback's work would never run.
+  if (CallbackScope* scope = CallbackScope::Current()) {
+    return Enqueue(scope->StreamOf(client_, lane.devices.front()), program, arguments, host);
+  }
+
+  std::unique_lock lock(mutex_);
+  absl::InlinedVector<const Lane*, 4> followed = {nullptr, &lane};
+  const auto follow = [&](const Lane* other) {
+    if (std::ranges::find(followed, other) != followed.end()) return;
+    followed.push_back(other);
+    other->stream.Record(handover_);
+    lane.stream.Wait(handover_);
+  };
+  std::ranges::for_each(after, follow);
+
+  uint64_t bytes =
+      std::clamp(program.description().memory.output_bytes, kCommandBytes, kMaxResultBytes);
+  for (const int id : lane.devices) {
+    follow(std::exchange(devices_[id].last_lane, &lane));
+    bytes += std::exchange(devices_[id].uploaded_bytes, 0);
+  }
+
+  yonder::Launch launch = Enqueue(lane.stream, program, arguments, host);
+  if (host) {
+    for (const int id : lane.devices) devices_[id].last_with_callbacks = launch.Done();
+  }
+  const auto room = lane.backlog.Add(bytes, [&] { return launch.Done(); });
+  lock.unlock();
+  if (room) AwaitUnlessSignalled(*room);
+  return launch;
+}
+
+Buffer Scheduler::Upload(int device, Tensor tensor) {
+  const uint64_t bytes = tensor.bytes().size();
+  DeviceState& state = devices_[device];
+  Buffer buffer = state.uploads.Upload(std::move(tensor));
+
+  std::unique_lock lock(mutex_);
+  state.uploaded_bytes += bytes;
+  const auto room =
+      state.upload_backlog.Add(std::max(bytes, kCommandBytes), [&] { return buffer.Ready(); });
+  lock.unlock();
+  if (room) AwaitUnlessSignalled(*room);
+  return buffer;
+}
+
+Buffer Scheduler::Copy(int device, const Buffer& source) {
+  CallbackScope* const scope = CallbackScope::Current();
+  return (scope ? scope->StreamOf(client_, device) : devices_[device].copies).Copy(source);
+}
+
+bool Scheduler::AwaitCallbacks() {
+  if (CallbackScope::Current()) return true;
+  for (const DeviceState& device : devices_) {
+    std::unique_lock lock(mutex_);
+    const auto last = device.last_with_callbacks;
+    lock.unlock();
+    if (last && !AwaitUnlessSignalled(*last)) return false;
+  }
+  return true;
+}
+
+CallbackScope::CallbackScope() : outer_(std::exchange(current_scope, this)) {}
+
+CallbackScope::~CallbackScope() { current_scope = outer_; }
+
+CallbackScope* CallbackScope::Current() { return current_scope; }
+
+const Stream& CallbackScope::StreamOf(const Client& client, int device) {
+  const auto [stream, added] = streams_.try_emplace({&client, device});
+  if (added) stream->second = client.NewStream(device);
+  return stream->second;
+}
+
+}  // namespace yonder::pjrt

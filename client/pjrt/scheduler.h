@@ -1,0 +1,92 @@
+#ifndef YONDER_CLIENT_PJRT_SCHEDULER_H_
+#define YONDER_CLIENT_PJRT_SCHEDULER_H_
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "client/pjrt/backlog.h"
+#include "yonder/client.h"
+
+namespace yonder::pjrt {
+
+// The stream of the launches that span one list of devices.
+struct Lane {
+  std::vector<int> devices;
+  Stream stream;
+  Backlog<LaunchReport> backlog;
+};
+
+// Maps PJRT's implicit order onto streams.
+//
+// Launches are first in, first out on each device, whichever other devices they span; a failure
+// holds up no later launch. Uploads and copies have streams of their own, and downloads need none,
+// so they pass a launch that is parked in a callback. So does whatever that callback launches.
+//
+// Launch and Upload make no round trip, but block while the stream's backlog is full, until there
+// is room or a signal arrives. Thread-safe.
+class Scheduler {
+ public:
+  explicit Scheduler(Client client);
+
+  // Valid as long as the scheduler.
+  Lane& LaneOf(const std::vector<int>& devices);
+
+  // Also follows all that is queued on the lanes in `after`. `host` may be null.
+  yonder::Launch Launch(Lane& lane, std::span<const Lane* const> after, const Executable& program,
+                        const std::vector<Argument>& arguments, const HostChannels* host);
+
+  Buffer Upload(int device, Tensor tensor);
+  Buffer Copy(int device, const Buffer& source);
+
+  // For commands that wait for no launch.
+  const Stream& transfers(int device) const { return devices_[device].uploads; }
+
+  // Waits for the launches so far that have callbacks. False if a signal cut the wait short.
+  bool AwaitCallbacks();
+
+ private:
+  struct DeviceState {
+    Stream uploads;
+    Backlog<void> upload_backlog;
+    // Apart from the uploads, because a copy waits for its source.
+    Stream copies;
+    // Since the last launch. They stay in memory until the launch that reads them is over.
+    uint64_t uploaded_bytes = 0;
+    const Lane* last_lane = nullptr;
+    std::optional<Future<LaunchReport>> last_with_callbacks;
+  };
+
+  const Client client_;
+  const Event handover_;
+
+  std::mutex mutex_;
+  std::vector<DeviceState> devices_;
+  std::map<std::vector<int>, Lane> lanes_;
+};
+
+// Marks this thread as running a launch's callback.
+class CallbackScope {
+ public:
+  CallbackScope();
+  CallbackScope(const CallbackScope&) = delete;
+  CallbackScope& operator=(const CallbackScope&) = delete;
+  ~CallbackScope();
+
+  // Null outside a callback.
+  static CallbackScope* Current();
+
+  // A stream that is this callback's alone.
+  const Stream& StreamOf(const Client& client, int device);
+
+ private:
+  CallbackScope* const outer_;
+  std::map<std::pair<const Client*, int>, Stream> streams_;
+};
+
+}  // namespace yonder::pjrt
+
+#endif  // YONDER_CLIENT_PJRT_SCHEDULER_H_

@@ -1,0 +1,116 @@
+"""Finds the plugin, and calls what it exports beyond PJRT (client/pjrt/python_api.cc)."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+PLATFORM = "yonder"
+
+_LIBRARY = "libyonder_pjrt.so"
+_NOT_FOUND = 5
+
+
+class _Reply(ctypes.Structure):
+    _fields_ = [("code", ctypes.c_int), ("data", ctypes.c_void_p), ("size", ctypes.c_size_t)]
+
+
+def library_path() -> str:
+    if chosen := os.environ.get("YONDER_PJRT_PLUGIN"):
+        places = [Path(chosen)]
+    else:
+        package = Path(__file__).resolve().parent
+        checkout = package.parent.parent.parent
+        folders = [package, checkout / ".dev" / "bin", Path(sys.prefix, "lib")]
+        places = [folder / _LIBRARY for folder in folders]
+    for place in places:
+        if place.is_file():
+            return str(place.absolute())
+    raise FileNotFoundError(
+        f"Yonder's plugin is not at {' or '.join(map(str, places))}. "
+        f"Run `./dev build`, or set YONDER_PJRT_PLUGIN to the path of {_LIBRARY}."
+    )
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Its functions release the GIL, which callbacks need while they wait."""
+    plugin = ctypes.CDLL(library_path())
+    text, pointer, size = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t
+    for name, result, *parameters in [
+        ("YonderAssignVariables", _Reply, text, size, pointer, pointer),
+        ("YonderDeleteVariables", _Reply, text, size, pointer),
+        ("YonderListVariables", _Reply, text),
+        ("YonderDownloadVariable", _Reply, text, text),
+        ("YonderOfferVariable", _Reply, text, text, pointer),
+        ("YonderWithdrawOffer", ctypes.c_bool, pointer),
+        ("YonderAwaitCallbacks", ctypes.c_bool),
+        ("YonderCancel", None),
+        ("YonderClose", ctypes.c_bool, ctypes.c_int),
+    ]:
+        function = getattr(plugin, name)
+        function.restype, function.argtypes = result, parameters
+    return plugin
+
+
+def connect() -> list[jax.Device]:
+    """Opens the session if need be, and returns its devices."""
+    try:
+        return jax.devices(PLATFORM)
+    except RuntimeError as error:
+        error.add_note(f"yonder_jax needs a daemon, and JAX_PLATFORMS={PLATFORM},cpu.")
+        raise
+
+
+def _check(reply: _Reply) -> bytes:
+    data = ctypes.string_at(reply.data, reply.size)
+    if reply.code == 0:
+        return data
+    raise (KeyError if reply.code == _NOT_FOUND else RuntimeError)(data.decode(errors="replace"))
+
+
+def _strings(texts: Sequence[str]) -> ctypes.Array:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def assign_variables(container: str, shards: Mapping[str, jax.Array]) -> None:
+    """Makes each variable share the memory of an array, which must be ready and on one device."""
+    buffers = (ctypes.c_void_p * len(shards))(*(x.unsafe_buffer_pointer() for x in shards.values()))
+    names = _strings(list(shards))
+    _check(library().YonderAssignVariables(container.encode(), len(shards), names, buffers))
+
+
+def delete_variables(container: str, names: Sequence[str]) -> None:
+    """Skips those that are gone already."""
+    with contextlib.suppress(KeyError):
+        _check(library().YonderDeleteVariables(container.encode(), len(names), _strings(names)))
+
+
+def list_variables(container: str) -> list[str]:
+    return _check(library().YonderListVariables(container.encode())).decode().split("\0")[:-1]
+
+
+def download_variable(container: str, name: str) -> bytes:
+    return _check(library().YonderDownloadVariable(container.encode(), name.encode()))
+
+
+@contextlib.contextmanager
+def stand_in(
+    container: str, name: str, shape: Sequence[int], dtype: np.dtype
+) -> Iterator[np.ndarray]:
+    """Yields a host array of one element's memory, whose upload reads the variable instead."""
+    array = np.broadcast_to(np.zeros((), dtype), shape)
+    address = array.ctypes.data
+    _check(library().YonderOfferVariable(container.encode(), name.encode(), address))
+    try:
+        yield array
+    finally:
+        unused = library().YonderWithdrawOffer(address)
+    if unused:
+        raise RuntimeError(f"JAX {jax.__version__} copied the stand-in for the variable {name!r}")

@@ -1,0 +1,182 @@
+"""Keeps pytrees in the daemon's variables, which outlive the process.
+
+The variable NAME holds a manifest in JSON. Each shard of each leaf is a variable of its own, named
+NAME#VERSION/PATH. A store writes a new version and then the manifest, so that a reader gets one
+whole version even if the writer is busy or dies.
+"""
+
+import contextlib
+import json
+import secrets
+from typing import Any
+
+import jax
+import numpy as np
+
+from yonder_jax import _manifest, _native
+
+_CONTAINER = "jax"
+_FORMAT = 1
+
+
+def store(name: str, tree: Any, *, container: str = _CONTAINER) -> None:
+    """Keeps an array or a pytree on the daemon, in place of any other of that name.
+
+    Arrays that are there already are neither transferred nor copied; other leaves are uploaded.
+    It waits for them, and if one has failed it raises and leaves the old value.
+    """
+    _check_names(name, container)
+    device = _native.connect()[0]
+    paths, structure = jax.tree.flatten_with_path(tree)
+    version = f"{name}#{secrets.token_hex(6)}"
+    leaves, shards = [], {}
+    for index, (path, leaf) in enumerate(paths):
+        array, description = _describe_leaf(leaf, device)
+        description["path"] = jax.tree_util.keystr(path, simple=True, separator="/")
+        for shard in array.addressable_shards:
+            variable = f"{version}/{description['path']}@{shard.device.id}"
+            if variable in shards:  # Such as {"a": {"b": x}, "a/b": y}.
+                variable += f".{index}"
+            shards[variable] = shard.data
+            description["shards"].append({"variable": variable, "device": shard.device.id})
+        leaves.append(description)
+    text = json.dumps(
+        {"format": _FORMAT, "tree": _manifest.describe_tree(structure), "leaves": leaves}
+    )
+    manifest = jax.device_put(np.frombuffer(text.encode(), np.uint8), device)
+    jax.block_until_ready([manifest, shards])
+
+    try:
+        replaced = _variables_of(_read_manifest(name, container))
+    except KeyError:
+        replaced = []
+    try:
+        _native.assign_variables(container, shards)
+    except BaseException:
+        _native.delete_variables(container, list(shards))
+        raise
+    _native.assign_variables(container, {name: manifest})
+    _native.delete_variables(container, replaced)
+
+
+def load(name: str, *, like: Any = None, container: str = _CONTAINER) -> Any:
+    """Returns what `store` kept, on the same devices, with no transfer and no copy.
+
+    Raises KeyError if there is nothing of that name. `like` supplies the structure of a tree whose
+    node types cannot be found by name, or hold more than literals; its leaves are ignored.
+    """
+    _check_names(name, container)
+    devices = _native.connect()
+    manifest = _read_manifest(name, container)
+    while True:
+        structure = _structure_of(manifest, like)
+        try:
+            leaves = [_load_leaf(leaf, container, devices) for leaf in manifest["leaves"]]
+            return structure.unflatten(jax.block_until_ready(leaves))
+        except jax.errors.JaxRuntimeError:
+            # Another process may have replaced this version since the manifest was read.
+            stale, manifest = manifest, _read_manifest(name, container)
+            if manifest == stale:
+                raise
+
+
+def names(*, container: str = _CONTAINER) -> list[str]:
+    """Returns the names of what is stored, in order."""
+    _native.connect()
+    return [name for name in _native.list_variables(container) if "#" not in name]
+
+
+def delete(name: str, *, container: str = _CONTAINER) -> None:
+    """Raises KeyError if there is nothing of that name. Arrays that were loaded stay valid."""
+    _check_names(name, container)
+    _native.connect()
+    # By name and not by the manifest, to find also what a writer left when it died.
+    variables = [v for v in _native.list_variables(container) if v.partition("#")[0] == name]
+    if not variables:
+        raise _missing(name, container)
+    _native.delete_variables(container, variables)
+
+
+def _check_names(name: str, container: str) -> None:
+    if not name or "#" in name or "\0" in name + container:
+        raise ValueError(f"{name!r} is no name for a tree: it is empty, or has a '#' or a NUL")
+
+
+def _missing(name: str, container: str) -> KeyError:
+    return KeyError(f"nothing is stored as {name!r} in the container {container!r}")
+
+
+def _read_manifest(name: str, container: str) -> dict[str, Any]:
+    try:
+        data = _native.download_variable(container, name)
+    except KeyError:
+        raise _missing(name, container) from None
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        manifest = json.loads(data)
+        if manifest["format"] == _FORMAT:
+            return manifest
+    raise ValueError(
+        f"the variable {name!r} in the container {container!r} was not stored by this release of "
+        "yonder_jax: delete it, or choose another name"
+    )
+
+
+def _variables_of(manifest: dict[str, Any]) -> list[str]:
+    return [shard["variable"] for leaf in manifest["leaves"] for shard in leaf["shards"]]
+
+
+def _structure_of(manifest: dict[str, Any], like: Any) -> jax.tree_util.PyTreeDef:
+    if like is None:
+        return _manifest.make_tree(manifest["tree"])
+    paths, structure = jax.tree.flatten_with_path(like)
+    given = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths]
+    stored = [leaf["path"] for leaf in manifest["leaves"]]
+    if given != stored:
+        raise ValueError(f"`like` has the leaves {given}, and the stored tree has {stored}")
+    return structure
+
+
+def _describe_leaf(leaf: Any, device: jax.Device) -> tuple[jax.Array, dict[str, Any]]:
+    """Also returns the leaf as plain data on the daemon."""
+    from yonder_jax import _jax_private
+
+    if not isinstance(leaf, jax.Array):
+        leaf = jax.device_put(leaf)
+    key_impl = None
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        key_impl, leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+    if any(other.platform != _native.PLATFORM for other in leaf.devices()):
+        leaf = jax.device_put(leaf, device)
+    return leaf, {
+        "shape": leaf.shape,
+        "dtype": leaf.dtype.name,
+        "key_impl": key_impl,
+        "weak_type": leaf.weak_type,
+        "committed": _jax_private.is_committed(leaf),
+        "sharding": _manifest.describe_sharding(leaf.sharding),
+        "shards": [],
+    }
+
+
+def _load_leaf(leaf: dict[str, Any], container: str, devices: list[jax.Device]) -> jax.Array:
+    from yonder_jax import _jax_private
+
+    dtype = np.dtype(leaf["dtype"])
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise TypeError(f"the stored leaf {leaf['path']!r} is {dtype}: turn on jax_enable_x64")
+    sharding = _manifest.make_sharding(leaf["sharding"], devices)
+    shard_shape = sharding.shard_shape(tuple(leaf["shape"]))
+    with contextlib.ExitStack() as stack:
+        shards = [
+            stack.enter_context(_native.stand_in(container, shard["variable"], shard_shape, dtype))
+            for shard in leaf["shards"]
+        ]
+        array = _jax_private.array_from_shards(
+            leaf["shape"],
+            leaf["weak_type"],
+            leaf["committed"],
+            sharding,
+            shards,
+            [devices[shard["device"]] for shard in leaf["shards"]],
+        )
+    return jax.random.wrap_key_data(array, impl=leaf["key_impl"]) if leaf["key_impl"] else array

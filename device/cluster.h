@@ -1,0 +1,73 @@
+#ifndef YONDER_DEVICE_CLUSTER_H_
+#define YONDER_DEVICE_CLUSTER_H_
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "device/compile_cache.h"
+#include "device/value.h"
+
+namespace yonder::device {
+
+// What one launch needs an executable for.
+struct Specialization {
+  // One per parameter. Null for a token, and for a resource with no value.
+  std::span<const ValuePtr> arguments;
+  // For updates in place, beyond the program's own.
+  std::span<const v1::Alias> aliases;
+  bool alias_updates = false;
+};
+
+// What a program's handle names: its source and options, and the policy that picks an executable
+// for each signature. A program with one signature is the simplest case. Thread-safe.
+class Cluster {
+ public:
+  // `declared` is what `job` compiled to.
+  Cluster(CompileCache& cache, std::shared_ptr<const Source> source, CompileJob job,
+          CompiledPtr declared, v1::CompileMode mode, Reservation reservation = {});
+
+  // If it has an executable, that is the one for all launches that need no further aliases.
+  const CompiledPtr& declared() const { return declared_; }
+
+  // Equal for specializations that can share an executable. Reads the constant arguments.
+  absl::StatusOr<std::string> KeyOf(const Specialization& specialization) const;
+
+  // Picks the executable, or the evaluator, for one launch. Call it once per launch and key: the
+  // compile modes count the calls.
+  CompileCache::Ticket Choose(const std::string& key, const Specialization& specialization,
+                              CompileCache::OnDone on_done);
+
+ private:
+  struct Variant {
+    std::string cache_key;
+    uint64_t launches = 0;
+    std::optional<CompileCache::Ticket> background;
+  };
+
+  absl::StatusOr<CompileJob> JobFor(const Specialization& specialization) const;
+  // Applies the mode to a variant that has no executable. May start a background compile.
+  bool WaitsForCompiler(Variant& variant, const CompileJob& job);
+
+  CompileCache& cache_;
+  const std::shared_ptr<const Source> source_;
+  const CompileJob job_;
+  const CompiledPtr declared_;
+  const v1::CompileMode mode_;
+  const Reservation reservation_;
+
+  std::mutex mutex_;
+  absl::flat_hash_map<std::string, Variant> variants_;
+  uint64_t launches_ = 0;
+  uint64_t compiles_ = 0;
+  bool megamorphic_ = false;
+};
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_CLUSTER_H_

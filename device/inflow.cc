@@ -1,0 +1,106 @@
+#include "device/inflow.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "yonder/status_macros.h"
+
+namespace yonder::device {
+namespace {
+
+constexpr size_t kMaxGaps = 1024;
+
+}  // namespace
+
+Inflow::Inflow(Services& services, std::shared_ptr<Account> account, int device, Shape shape,
+               absl::AnyInvocable<void()> on_end)
+    : services_(services),
+      account_(std::move(account)),
+      device_(device),
+      shape_(std::move(shape)),
+      on_end_(std::move(on_end)) {}
+
+absl::Status Inflow::Allocate() {
+  if (value_) return absl::OkStatus();
+  YONDER_ASSIGN_OR_RETURN(PendingValue value,
+                          PendingValue::Allocate(services_, *account_, device_, shape_));
+  value_ = std::make_shared<PendingValue>(std::move(value));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<absl::InlinedVector<Inflow::Range, 1>> Inflow::Claim(Range range) {
+  if (claimed_.size() > kMaxGaps) {
+    return absl::InvalidArgumentError(absl::StrCat("the upload's chunks leave more than ", kMaxGaps,
+                                                   " gaps; send them in order"));
+  }
+  YONDER_RETURN_IF_ERROR(Allocate());
+  absl::InlinedVector<Range, 1> fresh;
+  Range merged = range;
+  uint64_t at = range.first;
+  auto next = claimed_.upper_bound(at);
+  if (next != claimed_.begin() && std::prev(next)->second >= at) --next;
+  for (; next != claimed_.end() && next->first <= range.second; next = claimed_.erase(next)) {
+    if (at < next->first) fresh.emplace_back(at, next->first);
+    at = std::max(at, next->second);
+    merged = {std::min(merged.first, next->first), std::max(merged.second, next->second)};
+  }
+  if (at < range.second) fresh.emplace_back(at, range.second);
+  claimed_.insert(merged);
+  return fresh;
+}
+
+absl::Status Inflow::Write(uint64_t offset, std::span<const std::byte> bytes) {
+  std::unique_lock lock(mutex_);
+  if (closed_ || !status_.ok() || written_ == size() || bytes.empty()) return status_;
+  const auto fresh = offset <= size() && bytes.size() <= size() - offset
+                         ? Claim({offset, offset + bytes.size()})
+                         : absl::InvalidArgumentError(absl::StrCat(
+                               shape_, " takes ", size(), " bytes, but the upload has a chunk of ",
+                               bytes.size(), " at offset ", offset));
+  if (!fresh.ok()) {
+    status_ = fresh.status();
+    on_end_();
+    return status_;
+  }
+  if (fresh->empty()) return absl::OkStatus();
+
+  const std::shared_ptr<PendingValue> value = value_;
+  lock.unlock();
+  uint64_t count = 0;
+  for (const auto& [begin, end] : *fresh) {
+    std::memcpy(&value->bytes()[begin], &bytes[begin - offset], end - begin);
+    count += end - begin;
+  }
+  services_.counters.bytes_uploaded.Add(count);
+  lock.lock();
+  written_ += count;
+  if (written_ == size()) on_end_();
+  return absl::OkStatus();
+}
+
+uint64_t Inflow::missing() const {
+  const std::lock_guard lock(mutex_);
+  return size() - written_;
+}
+
+absl::Status Inflow::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+absl::StatusOr<ValuePtr> Inflow::Finish() {
+  std::unique_lock lock(mutex_);
+  YONDER_RETURN_IF_ERROR(Allocate());
+  const std::shared_ptr<PendingValue> value = std::move(value_);
+  lock.unlock();
+  return value->Finish();
+}
+
+void Inflow::Close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  value_ = nullptr;
+}
+
+}  // namespace yonder::device

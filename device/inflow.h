@@ -1,0 +1,60 @@
+#ifndef YONDER_DEVICE_INFLOW_H_
+#define YONDER_DEVICE_INFLOW_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "absl/functional/any_invocable.h"
+#include "device/pending_value.h"
+
+namespace yonder::device {
+
+// Receives a bulk upload's bytes, straight into the value's memory, in any order and from any
+// number of threads. Each byte is written once: the first copy of it wins, so a client may repeat
+// what it is unsure of, and can neither leave a gap nor change a finished value. Thread-safe.
+class Inflow {
+ public:
+  // Calls `on_end` when all bytes are there or the upload has failed, unless there are none.
+  Inflow(Services& services, std::shared_ptr<Account> account, int device, Shape shape,
+         absl::AnyInvocable<void()> on_end);
+
+  // An error fails the upload too. After Close, does nothing.
+  absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
+
+  uint64_t size() const { return shape_.byte_size(); }
+  uint64_t missing() const;
+  absl::Status status() const;
+
+  // Call it once nothing is missing. May wait for the device.
+  absl::StatusOr<ValuePtr> Finish();
+  // Frees what has not become a value.
+  void Close();
+
+ private:
+  using Range = std::pair<uint64_t, uint64_t>;  // Begin and end.
+
+  absl::Status Allocate();
+  // Returns the parts of `range` that no earlier call has claimed.
+  absl::StatusOr<absl::InlinedVector<Range, 1>> Claim(Range range);
+
+  Services& services_;
+  const std::shared_ptr<Account> account_;
+  const int device_;
+  const Shape shape_;
+  absl::AnyInvocable<void()> on_end_;
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<PendingValue> value_;  // Allocated with the first bytes. Writers share it.
+  std::map<uint64_t, uint64_t> claimed_;
+  uint64_t written_ = 0;
+  absl::Status status_;
+  bool closed_ = false;
+};
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_INFLOW_H_

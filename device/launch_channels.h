@@ -1,0 +1,85 @@
+#ifndef YONDER_DEVICE_LAUNCH_CHANNELS_H_
+#define YONDER_DEVICE_LAUNCH_CHANNELS_H_
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "device/channel_queues.h"
+#include "device/context.h"
+
+namespace yonder::device {
+
+// One launch's host channels: the program's side of them, and the host's.
+//
+// Send and Recv take the session's lock themselves, and everything else is called under it. Any
+// failure here interrupts the launch, which calls Abort.
+class LaunchChannels final : public HostLink {
+ public:
+  LaunchChannels(Context& context, Operation& launch) : context_(context), launch_(launch) {}
+  ~LaunchChannels() { context_.host.Remove(launch_.sequence); }
+
+  // Before the program runs. The host may push values earlier.
+  void Open(CompiledPtr program, absl::Duration recv_timeout);
+
+  void Send(Site site, std::span<const std::byte> value, Done done) override;
+  void Recv(Site site, std::span<std::byte> value, Done done) override;
+
+  void Accept(const v1::HostValue& value);
+  // Wakes the launch when nothing is left to acknowledge.
+  void Acknowledge(const v1::Acknowledgement& acknowledgement);
+
+  // These take from `room` what they add to the response.
+  void TakeValues(v1::HostRecvResponse& response, int64_t& room);
+  void TakeRequests(v1::HostSendResponse& response, int64_t& room);
+  void RewindValues();
+  void RewindRequests();
+
+  // Ends every waiting and later transfer with `reason`, and drops what the program has sent.
+  void Abort(const absl::Status& reason);
+
+  const absl::Status& status() const { return status_; }
+  bool all_acknowledged() const;
+  void ReportUnused(v1::LaunchReport& report) const;
+  // With `returned`, the launch waits for all its sends, and not only for room.
+  void DescribeWait(bool returned, v1::StreamInfo& info) const;
+
+ private:
+  struct DeviceState {
+    explicit DeviceState(const v1::Limits& limits) : sent(limits) {}
+
+    uint64_t transfers = 0;
+    SentQueue sent;
+    // The numbered recvs. The host puts transfers in order by number, so it must hear of each,
+    // even of one that a pushed value has answered in the meantime.
+    std::deque<TransferId> requests;
+    size_t announced = 0;
+  };
+
+  const v1::Channel& ChannelAt(Site site) const;
+  Crossing Begin(Site site, Done done) const;
+  DeviceState& StateOf(int device);
+  Inbox& InboxOf(uint32_t device, int64_t channel_id);
+  void Match(Inbox& inbox);
+  bool IsAnswered(const TransferId& request) const;
+  // Drops answered requests up to `number`, and those too old to be still on their way.
+  void Forget(DeviceState& device, uint64_t number) const;
+  void Resume(Crossing& crossing, bool waited, absl::Status status);
+  void CountWait(const Crossing& crossing) const;
+  void Fail(int64_t channel_id, const absl::Status& error);
+  void Describe(const TransferId& id, v1::Transfer& transfer) const;
+  void Trace(const Crossing& crossing) const;
+
+  Context& context_;
+  Operation& launch_;
+  CompiledPtr program_;
+  absl::Duration recv_timeout_;
+  absl::Status status_;
+  std::map<int, DeviceState> devices_;
+  std::map<std::pair<uint32_t, int64_t>, Inbox> inboxes_;  // By device and channel id.
+};
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_LAUNCH_CHANNELS_H_

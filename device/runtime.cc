@@ -1,0 +1,184 @@
+#include "device/runtime.h"
+
+#include <algorithm>
+
+#include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
+#include "device/digest.h"
+#include "device/limits.h"
+#include "proto/wire.h"
+#include "yonder/status_macros.h"
+#include "yonder/version.h"
+
+namespace yonder::device {
+namespace {
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down"); }
+
+}  // namespace
+
+Runtime::Runtime(std::unique_ptr<Backend> backend, std::unique_ptr<DiskCache> disk_cache,
+                 const RuntimeOptions& options)
+    : lease_(options.lease),
+      services_(std::move(backend), options.limits, std::move(disk_cache),
+                options.memory_cache_bytes) {}
+
+Runtime::~Runtime() {
+  CloseAll();
+  services_.timer.Stop();
+  services_.pool.Join();
+}
+
+v1::ListDevicesResponse Runtime::ListDevices(const std::string& identity) const {
+  const BackendInfo& info = services_.backend->info();
+  v1::ListDevicesResponse response;
+  response.mutable_devices()->Assign(info.devices.begin(), info.devices.end());
+  response.mutable_protocol()->set_oldest(kOldestProtocol);
+  response.mutable_protocol()->set_newest(kNewestProtocol);
+  *response.mutable_limits() = services_.limits;
+  *response.mutable_capabilities() = info.capabilities;
+  response.set_version(kVersion);
+  response.set_backend_version(info.version);
+  response.set_identity(identity);
+  return response;
+}
+
+v1::Stats Runtime::GetStats() const {
+  v1::Stats stats;
+  services_.counters.CopyTo(stats);
+  stats.set_variables(services_.variables.size());
+  stats.set_bytes_in_use(services_.memory.total().in_use());
+  stats.set_peak_bytes_in_use(services_.memory.total().peak());
+  stats.set_bytes_limit(services_.memory.total().limit());
+  stats.set_memory_cache_bytes(services_.cache.bytes());
+  const std::lock_guard lock(mutex_);
+  stats.set_sessions(sessions_.size());
+  return stats;
+}
+
+absl::StatusOr<v1::OpenSessionResponse> Runtime::OpenSession(
+    const std::string& identity, const v1::OpenSessionRequest& request) {
+  const uint32_t oldest = std::max(request.protocol().oldest(), 1U);
+  const uint32_t newest = std::max(request.protocol().newest(), oldest);
+  if (oldest > kNewestProtocol || newest < kOldestProtocol) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "no protocol version in common: the client speaks ", oldest, " to ", newest,
+        ", and yonderd ", kVersion, " speaks ", kOldestProtocol, " to ", kNewestProtocol,
+        "; upgrade the ", oldest > kNewestProtocol ? "daemon" : "client"));
+  }
+  v1::OpenSessionResponse response;
+  response.set_session(RandomId());
+  response.set_protocol(std::min(newest, kNewestProtocol));
+  wire::ToProto(lease_, response.mutable_lease());
+  *response.mutable_daemon() = ListDevices(identity);
+
+  const std::lock_guard lock(mutex_);
+  if (draining_) return ShuttingDown();
+  if (sessions_.size() >= services_.limits.sessions()) {
+    return LimitError("too many sessions", "sessions", services_.limits.sessions());
+  }
+  sessions_[response.session()] = {Session::Make(services_, ++opened_, identity, request),
+                                   CheckLeaseAfter(lease_, response.session())};
+  return response;
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Runtime::FindSession(const std::string& identity,
+                                                              const std::string& id) {
+  if (id.empty()) {
+    return absl::InvalidArgumentError("the request names no session; get one from OpenSession");
+  }
+  const std::lock_guard lock(mutex_);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end() || found->second.session->identity() != identity) {
+    return absl::NotFoundError(
+        "no such session: it was closed, its lease ran out, or the daemon has restarted");
+  }
+  found->second.session->Renew();
+  return found->second.session;
+}
+
+absl::Status Runtime::CloseSession(const std::string& identity, const std::string& id) {
+  YONDER_ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, FindSession(identity, id));
+  Remove(id);
+  session->Close(absl::NotFoundError("the session was closed"), /*expected=*/true);
+  return absl::OkStatus();
+}
+
+std::shared_ptr<Session> Runtime::Remove(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  auto entry = sessions_.extract(id);
+  return entry ? std::move(entry.mapped().session) : nullptr;
+}
+
+Timer::Alarm Runtime::CheckLeaseAfter(absl::Duration delay, const std::string& id) {
+  // On the pool, since freeing a session's memory can take long.
+  return services_.timer.After(delay,
+                               [this, id] { services_.pool.Post([this, id] { CheckLease(id); }); });
+}
+
+void Runtime::CheckLease(const std::string& id) {
+  std::unique_lock lock(mutex_);
+  auto found = sessions_.find(id);
+  if (found == sessions_.end()) return;
+  const std::shared_ptr<Session> session = found->second.session;
+  lock.unlock();
+
+  const int64_t heard = session->LastHeard();
+  const absl::Duration left = lease_ - absl::Nanoseconds(Now() - heard);
+  if (left > absl::ZeroDuration()) {
+    lock.lock();
+    found = sessions_.find(id);
+    if (found != sessions_.end()) found->second.lease = CheckLeaseAfter(left, id);
+  } else if (Remove(id)) {
+    LOG(INFO) << "the lease of session " << session->Describe().number() << " ran out";
+    session->Close(absl::NotFoundError("the session's lease ran out"), /*expected=*/false);
+  }
+}
+
+std::vector<std::shared_ptr<Session>> Runtime::Sessions() const {
+  std::vector<std::shared_ptr<Session>> sessions;
+  const std::lock_guard lock(mutex_);
+  sessions.reserve(sessions_.size());
+  for (const auto& [id, entry] : sessions_) sessions.push_back(entry.session);
+  return sessions;
+}
+
+v1::ListSessionsResponse Runtime::ListSessions(const std::optional<std::string>& identity) const {
+  v1::ListSessionsResponse response;
+  size_t room = 3 * wire::kChunkBytes;
+  for (const std::shared_ptr<Session>& session : Sessions()) {
+    if (identity && *identity != session->identity()) continue;
+    v1::SessionInfo info = session->Describe();
+    if (const size_t bytes = info.ByteSizeLong(); bytes <= room) {
+      room -= bytes;
+      *response.add_sessions() = std::move(info);
+    } else {
+      response.set_omitted(response.omitted() + 1);
+    }
+  }
+  std::sort(response.mutable_sessions()->pointer_begin(),
+            response.mutable_sessions()->pointer_end(),
+            [](const auto* a, const auto* b) { return a->number() < b->number(); });
+  return response;
+}
+
+void Runtime::BeginDrain() {
+  const std::lock_guard lock(mutex_);
+  draining_ = true;
+}
+
+bool Runtime::IsBusy(absl::Duration period) const {
+  const int64_t since = Now() - absl::ToInt64Nanoseconds(period);
+  return std::ranges::any_of(Sessions(),
+                             [&](const auto& session) { return session->IsBusySince(since); });
+}
+
+void Runtime::CloseAll() {
+  std::unique_lock lock(mutex_);
+  draining_ = true;
+  const auto sessions = std::exchange(sessions_, {});
+  lock.unlock();
+  for (const auto& [id, entry] : sessions) entry.session->Close(ShuttingDown(), /*expected=*/false);
+}
+
+}  // namespace yonder::device

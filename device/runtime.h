@@ -1,0 +1,75 @@
+// The device as a whole. Start here, then read session.h and scheduler.h.
+#ifndef YONDER_DEVICE_RUNTIME_H_
+#define YONDER_DEVICE_RUNTIME_H_
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "device/services.h"
+#include "device/session.h"
+
+namespace yonder::device {
+
+struct RuntimeOptions {
+  v1::Limits limits;
+  absl::Duration lease = absl::Seconds(60);
+  uint64_t memory_cache_bytes = uint64_t{1} << 30;
+};
+
+// A backend's devices, the sessions that use them, and their leases. Thread-safe.
+class Runtime {
+ public:
+  // `disk_cache` may be null.
+  Runtime(std::unique_ptr<Backend> backend, std::unique_ptr<DiskCache> disk_cache,
+          const RuntimeOptions& options);
+  // Closes all sessions and waits for their work to stop. Nothing else may still hold one.
+  ~Runtime();
+
+  v1::ListDevicesResponse ListDevices(const std::string& identity) const;
+  v1::Stats GetStats() const;
+
+  absl::StatusOr<v1::OpenSessionResponse> OpenSession(const std::string& identity,
+                                                      const v1::OpenSessionRequest& request);
+  // Renews the lease. Another identity's session is as good as none.
+  absl::StatusOr<std::shared_ptr<Session>> FindSession(const std::string& identity,
+                                                       const std::string& id);
+  absl::Status CloseSession(const std::string& identity, const std::string& id);
+  // Without an identity, lists all sessions.
+  v1::ListSessionsResponse ListSessions(const std::optional<std::string>& identity) const;
+
+  // Refuses new sessions from now on.
+  void BeginDrain();
+  // Whether any session has unfinished work, or has heard from its client within `period`.
+  bool IsBusy(absl::Duration period) const;
+  void CloseAll();
+
+  absl::Duration lease() const { return lease_; }
+  Services& services() { return services_; }
+
+ private:
+  struct Entry {
+    std::shared_ptr<Session> session;
+    Timer::Alarm lease;
+  };
+
+  Timer::Alarm CheckLeaseAfter(absl::Duration delay, const std::string& id);
+  void CheckLease(const std::string& id);
+  std::shared_ptr<Session> Remove(const std::string& id);
+  std::vector<std::shared_ptr<Session>> Sessions() const;
+
+  const absl::Duration lease_;
+  Services services_;
+
+  mutable std::mutex mutex_;
+  absl::flat_hash_map<std::string, Entry> sessions_;
+  uint64_t opened_ = 0;
+  bool draining_ = false;
+};
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_RUNTIME_H_

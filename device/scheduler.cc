@@ -1,0 +1,308 @@
+#include "device/scheduler.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "device/limits.h"
+#include "proto/wire.h"
+
+namespace yonder::device {
+namespace {
+
+using Step = Operation::Step;
+
+// How long a thread runs brief operations before it sends their replies or, if it is a network
+// thread, hands them to the pool. A few round trips' worth.
+constexpr int64_t kSliceNanos = 500'000;
+
+uint64_t QueuedBytes(const Operation& operation) {
+  uint64_t bytes = 256 + 64 * (operation.inputs.size() + operation.outputs.size());
+  for (const auto& [key, writes] : operation.variables) {
+    bytes += 256 + key.owner.size() + key.container.size() + key.name.size();
+  }
+  return bytes + operation.extra_bytes;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Services& services, uint64_t number, const std::string& identity,
+                     bool resumable)
+    : services_(services), number_(number), identity_(identity), replies_(resumable) {
+  Watch(replies_.subscription);
+}
+
+absl::Status Scheduler::CheckRoom(const Operation& operation) const {
+  const v1::Limits& limits = services_.limits;
+  if (operation.stream && operation.stream->unfinished >= limits.stream_credits()) {
+    return LimitError("too many unfinished commands on the stream", "stream_credits",
+                      limits.stream_credits());
+  }
+  if (!operation.stream && operation.sequence < kFirstInternal &&
+      streamless_ >= limits.wait_credits()) {
+    return LimitError("too many unfinished reads and waits", "wait_credits", limits.wait_credits());
+  }
+  if (queued_bytes_ + QueuedBytes(operation) > limits.queued_bytes()) {
+    return LimitError("the session's unfinished commands are too large", "queued_bytes",
+                      limits.queued_bytes());
+  }
+  return absl::OkStatus();
+}
+
+void Scheduler::Add(OperationPtr owned, std::optional<absl::Duration> timeout) {
+  Operation& operation = *owned;
+  pending_.emplace(operation.sequence, std::move(owned));
+  operation.queued_bytes_ = QueuedBytes(operation);
+  queued_bytes_ += operation.queued_bytes_;
+  variable_order_.Add(operation);
+  if (timeout) {
+    operation.deadline_ = InterruptAfter(
+        *timeout, operation.sequence,
+        absl::DeadlineExceededError(absl::StrCat("the ", operation.name, " did not end within ",
+                                                 absl::FormatDuration(*timeout))));
+  }
+  if (Stream* stream = operation.stream.get()) {
+    ++stream->unfinished;
+    stream->queue.push_back({&operation});
+    if (stream->queue.size() > 1) return;
+  } else {
+    ++(operation.sequence >= kFirstInternal ? internal_ : streamless_);
+  }
+  MakeReady(operation);
+}
+
+void Scheduler::Reject(uint64_t sequence, Stream* stream, const absl::Status& error) {
+  if (stream != nullptr) {
+    stream->queue.emplace_back();
+    Leave(*stream, nullptr, error);
+  }
+  replies_.AddEnd(sequence, error, nullptr);
+}
+
+Operation* Scheduler::Find(uint64_t sequence) const {
+  const auto found = pending_.find(sequence);
+  return found == pending_.end() ? nullptr : found->second.get();
+}
+
+void Scheduler::MakeReady(Operation& operation) {
+  operation.state_ = Operation::State::kReady;
+  ready_.push_back(&operation);
+}
+
+void Scheduler::Wake(Operation& operation) {
+  if (operation.state_ == Operation::State::kParked) MakeReady(operation);
+}
+
+absl::AnyInvocable<void()> Scheduler::Waker(const Operation& operation) const {
+  return [&pool = services_.pool, weak = self_, sequence = operation.sequence] {
+    pool.Post([weak, sequence] {
+      const std::shared_ptr<Scheduler> self = weak.lock();
+      if (!self) return;
+      const Turn turn(*self, Thread::kPool);
+      if (Operation* waiting = self->Find(sequence)) self->Wake(*waiting);
+    });
+  };
+}
+
+void Scheduler::Interrupt(Operation& operation, absl::Status reason) {
+  if (operation.cancellation_.cancelled()) return;
+  operation.cancellation_.Cancel(std::move(reason));
+  operation.OnInterrupt();
+  if (operation.state_ == Operation::State::kQueued) MakeReady(operation);
+  Wake(operation);
+}
+
+void Scheduler::InterruptIf(absl::FunctionRef<bool(const Operation&)> chosen,
+                            const absl::Status& reason) {
+  std::vector<Operation*> operations;
+  for (const auto& [sequence, operation] : pending_) {
+    if (chosen(*operation)) operations.push_back(operation.get());
+  }
+  std::ranges::sort(operations, {}, &Operation::sequence);
+  for (Operation* operation : operations) Interrupt(*operation, reason);
+}
+
+Timer::Alarm Scheduler::InterruptAfter(absl::Duration delay, uint64_t sequence,
+                                       absl::Status reason) {
+  return services_.timer.After(delay, [weak = self_, sequence, reason = std::move(reason)] {
+    const std::shared_ptr<Scheduler> self = weak.lock();
+    if (!self) return;
+    const Turn turn(*self, Thread::kOther);
+    if (Operation* late = self->Find(sequence)) self->Interrupt(*late, reason);
+  });
+}
+
+void Scheduler::Drain(Thread thread, std::unique_lock<std::mutex>& lock) {
+  int64_t slice_end = 0;
+  while (!ready_.empty()) {
+    Operation& operation = *ready_.front();
+    ready_.pop_front();
+    const Step step = Advance(operation);
+    if (step == Step::kDone) {
+      End(operation);
+      continue;
+    }
+    if (step == Step::kWait) {
+      operation.state_ = Operation::State::kParked;
+      continue;
+    }
+
+    operation.state_ = Operation::State::kRunning;
+    const int64_t now = Now();
+    if (slice_end == 0) slice_end = now + kSliceNanos;
+    if (step == Step::kRunBriefly && thread != Thread::kOther && now < slice_end) {
+      lock.unlock();
+    } else if (thread == Thread::kPool && (step == Step::kRunBriefly || ready_.empty())) {
+      ReleaseAndNotify(lock);
+      slice_end = 0;
+    } else {
+      RunOnPool(operation);
+      continue;
+    }
+    operation.Run();
+    lock.lock();
+    operation.state_ = Operation::State::kReady;
+    ready_.push_front(&operation);
+  }
+  ReleaseAndNotify(lock);
+}
+
+void Scheduler::RunOnPool(Operation& operation) {
+  // Deferred, so that the thread does not wake only to wait for the lock.
+  Defer([self = self_.lock(), &operation]() mutable {
+    ThreadPool& pool = self->services_.pool;
+    pool.Post([self = std::move(self), &operation] {
+      operation.Run();
+      const Turn turn(*self, Thread::kPool);
+      self->MakeReady(operation);
+    });
+  });
+}
+
+void Scheduler::ReleaseAndNotify(std::unique_lock<std::mutex>& lock) {
+  auto actions = std::exchange(deferred_, {});
+  absl::InlinedVector<std::shared_ptr<Listener>, 3> listeners;
+  for (Subscription* subscription : subscriptions_) {
+    if (std::exchange(subscription->ready, false) && subscription->listener) {
+      listeners.push_back(subscription->listener);
+    }
+  }
+  lock.unlock();
+  for (auto& action : actions) std::move(action)();
+  for (const auto& listener : listeners) listener->OnReady();
+}
+
+Step Scheduler::Advance(Operation& operation) {
+  const Cancellation& cancellation = operation.cancellation_;
+  if (!operation.polled_) {
+    if (cancellation.cancelled()) return operation.Done(cancellation.status());
+    for (size_t& i = operation.inputs_ready_; i < operation.inputs.size(); ++i) {
+      Definition& input = *operation.inputs[i];
+      if (!input.ended) {
+        input.waiters.push_back(&operation);
+        return Step::kWait;
+      }
+      if (!input.status.ok()) return operation.Done(input.status);
+    }
+    if (const VariableKey* key = variable_order_.Obstacle(operation)) {
+      variable_order_.Park(*key, operation.sequence);
+      return Step::kWait;
+    }
+    operation.polled_ = true;
+    if (services_.tracer.enabled()) operation.traced_start_ = Now();
+  }
+  const Step step = operation.Poll();
+  return step != Step::kDone && cancellation.cancelled() ? operation.Done(cancellation.status())
+                                                         : step;
+}
+
+void Scheduler::End(Operation& operation) {
+  const absl::Status& status = operation.status_;
+  operation.OnEnd(status);
+  if (operation.inputs_ready_ < operation.inputs.size()) {
+    auto& waiters = operation.inputs[operation.inputs_ready_]->waiters;
+    waiters.erase(std::remove(waiters.begin(), waiters.end(), &operation), waiters.end());
+  }
+  for (const DefinitionPtr& output : operation.outputs) {
+    if (!output) continue;
+    output->ended = true;
+    output->status.Update(status);
+    if (!status.ok()) output->value = nullptr;
+    for (Operation* waiter : std::exchange(output->waiters, {})) Wake(*waiter);
+  }
+  for (const uint64_t sequence : variable_order_.Remove(operation)) {
+    if (Operation* waiter = Find(sequence)) Wake(*waiter);
+  }
+  if (Stream* stream = operation.stream.get()) {
+    --stream->unfinished;
+    Leave(*stream, &operation, operation.marks_stream ? status : absl::OkStatus());
+    if (operation.traced_start_ != 0) {
+      v1::TraceSpan span;
+      span.set_track(absl::StrCat("stream ", stream->handle));
+      span.set_name(operation.Title());
+      (*span.mutable_details())["command"] = absl::StrCat(operation.sequence);
+      (*span.mutable_details())["device"] = absl::StrCat(stream->device);
+      if (!status.ok()) (*span.mutable_details())["error"] = wire::Presentable(status.message());
+      Trace(std::move(span), operation.traced_start_);
+    }
+  } else {
+    --(operation.sequence >= kFirstInternal ? internal_ : streamless_);
+  }
+  if (operation.sequence < kFirstInternal) {
+    replies_.AddEnd(operation.sequence, status, std::move(operation.completion_));
+  }
+  queued_bytes_ -= operation.queued_bytes_;
+  pending_.erase(uint64_t{operation.sequence});
+}
+
+// With a null operation, the slot that leaves is the last.
+void Scheduler::Leave(Stream& stream, const Operation* operation, const absl::Status& status) {
+  std::deque<Stream::Slot>& queue = stream.queue;
+  auto slot = operation == nullptr ? std::prev(queue.end())
+                                   : std::ranges::find(queue, operation, &Stream::Slot::operation);
+  *slot = {nullptr, status};
+  // Of errors side by side only the first matters, so they cannot outgrow the operations.
+  if (slot != queue.begin() && std::prev(slot)->operation == nullptr) --slot;
+  while (std::next(slot) != queue.end() && std::next(slot)->operation == nullptr) {
+    slot->error.Update(std::next(slot)->error);
+    slot = std::prev(queue.erase(std::next(slot)));
+  }
+  if (slot != queue.begin()) return;
+  stream.first_error.Update(slot->error);
+  queue.pop_front();
+  if (!queue.empty() && queue.front().operation->state_ == Operation::State::kQueued) {
+    MakeReady(*queue.front().operation);
+  }
+}
+
+v1::StreamInfo Scheduler::Describe(const Stream& stream) const {
+  v1::StreamInfo info;
+  info.set_stream(stream.handle);
+  info.set_device(stream.device);
+  info.set_queued(stream.unfinished);
+  if (stream.queue.empty()) return info;
+  const Operation& operation = *stream.queue.front().operation;
+  info.set_sequence(operation.sequence);
+  info.set_command(operation.Title());
+  if (operation.polled_) {
+    operation.DescribeWait(info);
+  } else if (operation.inputs_ready_ < operation.inputs.size()) {
+    const uint64_t sequence = operation.inputs[operation.inputs_ready_]->sequence;
+    const Operation* definer = Find(sequence);
+    if (definer != nullptr && definer->stream) {
+      info.set_waiting_for(absl::StrCat("command ", sequence, " (", definer->name, ") on stream ",
+                                        definer->stream->handle));
+    }
+  } else if (const VariableKey* key = variable_order_.Obstacle(operation)) {
+    info.set_waiting_for(absl::StrCat("an earlier command's use of ", key->ToString()));
+  }
+  return info;
+}
+
+void Scheduler::Trace(v1::TraceSpan span, int64_t start) const {
+  span.set_session(number_);
+  span.set_start_nanos(start);
+  span.set_end_nanos(Now());
+  services_.tracer.Record(identity_, span);
+}
+
+}  // namespace yonder::device

@@ -1,0 +1,52 @@
+#ifndef YONDER_DEVICE_SERVICES_H_
+#define YONDER_DEVICE_SERVICES_H_
+
+#include <memory>
+
+#include "device/backend.h"
+#include "device/compile_cache.h"
+#include "device/ledger.h"
+#include "device/telemetry.h"
+#include "device/thread_pool.h"
+#include "device/timer.h"
+#include "device/variable_store.h"
+
+namespace yonder::device {
+
+// What all sessions share. Each part is thread-safe, and none of them takes a session's lock.
+struct Services {
+  // Each running launch may hold a thread, and the kernel gives a process only so many.
+  static constexpr uint64_t kMaxRunningLaunches = 4096;
+
+  Services(std::unique_ptr<Backend> backend_in, const v1::Limits& limits_in,
+           std::unique_ptr<DiskCache> disk_cache, uint64_t memory_cache_bytes)
+      : backend(std::move(backend_in)),
+        limits(limits_in),
+        counters(backend->info().devices.size()),
+        memory("memory_bytes", limits.memory_bytes()),
+        programs("session_program_bytes, doubled for all sessions",
+                 2 * limits.session_program_bytes()),
+        cache(*backend, pool, counters, std::move(disk_cache), memory_cache_bytes),
+        variables(limits.variables()) {}
+
+  ~Services() {
+    timer.Stop();
+    pool.Join();
+  }
+
+  const std::unique_ptr<Backend> backend;
+  const v1::Limits limits;
+  ThreadPool pool;
+  Timer timer;
+  Counters counters;
+  Tracer tracer;
+  Ledger memory;
+  Ledger programs;
+  Budget running_launches{"running launches", kMaxRunningLaunches};
+  CompileCache cache;
+  VariableStore variables;
+};
+
+}  // namespace yonder::device
+
+#endif  // YONDER_DEVICE_SERVICES_H_

@@ -1,0 +1,326 @@
+#include "device/session.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "device/launch.h"
+#include "device/limits.h"
+#include "device/sync_operations.h"
+#include "proto/wire.h"
+#include "yonder/status_macros.h"
+
+namespace yonder::device {
+namespace {
+
+using Thread = Scheduler::Thread;
+using Turn = Scheduler::Turn;
+
+constexpr size_t kMaxLabelBytes = 200;
+
+absl::Status Withdrawn() { return absl::CancelledError("the RPC was cancelled"); }
+
+}  // namespace
+
+void Waiter::Withdraw() {
+  std::unique_lock lock(mutex_);
+  withdrawn_ = true;
+  const std::shared_ptr<Session> session = session_.lock();
+  const uint64_t sequence = operation_;
+  lock.unlock();
+  if (!session) return;
+  Scheduler& scheduler = session->context_.scheduler;
+  const Turn turn(scheduler, Thread::kOther);
+  if (Operation* operation = scheduler.Find(sequence)) scheduler.Interrupt(*operation, Withdrawn());
+}
+
+class Session::Arrival final : public Operation {
+ public:
+  Arrival(Session& session, uint64_t awaited, absl::AnyInvocable<void(absl::Status) &&> done)
+      : session_(session),
+        place_(session.arrivals_.emplace(awaited, this)),
+        done_(std::move(done)) {}
+
+  Step Poll() override { return session_.HasArrived(place_->first) ? Done() : Step::kWait; }
+
+  void OnEnd(const absl::Status& status) override {
+    session_.arrivals_.erase(place_);
+    session_.context_.scheduler.Defer(
+        [done = std::move(done_), status]() mutable { std::move(done)(status); });
+  }
+
+ private:
+  Session& session_;
+  const std::multimap<uint64_t, Operation*>::iterator place_;
+  absl::AnyInvocable<void(absl::Status) &&> done_;
+};
+
+std::shared_ptr<Session> Session::Make(Services& services, uint64_t number, std::string identity,
+                                       const v1::OpenSessionRequest& request) {
+  std::shared_ptr<Session> session(new Session(services, number, std::move(identity), request));
+  session->context_.scheduler.SetOwner(session);
+  return session;
+}
+
+Session::Session(Services& services, uint64_t number, std::string identity,
+                 const v1::OpenSessionRequest& request)
+    : number_(number),
+      label_(wire::Presentable(request.label(), kMaxLabelBytes)),
+      context_(services, number, std::move(identity), request),
+      programs_(std::make_shared<Account>(services.programs, context_.identity,
+                                          "session_program_bytes",
+                                          services.limits.session_program_bytes())),
+      admission_(context_) {}
+
+Subscription& Session::SubscriptionTo(Output output) {
+  if (output == Output::kReplies) return context_.scheduler.replies().subscription;
+  return output == Output::kValues ? context_.host.values : context_.host.requests;
+}
+
+absl::Status Session::Subscribe(Output output, std::shared_ptr<Listener> listener) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  YONDER_RETURN_IF_ERROR(closed_);
+  Subscription& subscription = SubscriptionTo(output);
+  if (auto old = std::exchange(subscription.listener, std::move(listener))) {
+    context_.scheduler.Defer([old = std::move(old)] {
+      old->OnEnd(absl::AbortedError("a newer RPC of the session has taken this one's place"));
+    });
+  }
+  if (output == Output::kReplies) context_.scheduler.replies().Rewind();
+  if (output == Output::kValues) context_.host.RewindValues();
+  if (output == Output::kRequests) context_.host.RewindRequests();
+  subscription.ready = true;
+  return absl::OkStatus();
+}
+
+void Session::Unsubscribe(Output output, const Listener& listener) {
+  std::shared_ptr<Listener> old;
+  const Turn turn(context_.scheduler, Thread::kOther);
+  Subscription& subscription = SubscriptionTo(output);
+  if (subscription.listener.get() != &listener) return;
+  old = std::move(subscription.listener);
+  Renew();
+}
+
+Session::TakenReplies Session::TakeReplies(const Listener& listener) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  Replies& replies = context_.scheduler.replies();
+  if (replies.subscription.listener.get() != &listener) return {};
+  return {replies.Take(), context_.scheduler.idle()};
+}
+
+bool Session::TakeValues(const Listener& listener, v1::HostRecvResponse& response) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  return context_.host.values.listener.get() == &listener && context_.host.TakeValues(response);
+}
+
+bool Session::TakeRequests(const Listener& listener, v1::HostSendResponse& response) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  return context_.host.requests.listener.get() == &listener && context_.host.TakeRequests(response);
+}
+
+absl::Status Session::Submit(const v1::SubmitRequest& request) {
+  Renew();
+  Scheduler& scheduler = context_.scheduler;
+  const Turn turn(scheduler, Thread::kNetwork);
+  YONDER_RETURN_IF_ERROR(closed_);
+  scheduler.replies().Acknowledge(request.acknowledged());
+  for (const v1::HostFunctionReturn& result : request.returns()) {
+    ReturnFromHostFunction(context_, result);
+  }
+  absl::Status status;
+  uint64_t last = last_sequence_;
+  const uint64_t limit = context_.services.limits.queued_bytes();
+  for (const v1::Command& command : request.commands()) {
+    const uint64_t sequence = command.sequence() == 0 ? last + 1 : command.sequence();
+    if (sequence <= last) continue;
+    if (sequence > last + 1) {
+      status = absl::InvalidArgumentError(
+          absl::StrCat("command ", sequence, " came before command ", last + 1));
+    } else if (scheduler.replies().bytes() > limit) {
+      status = LimitError("too many replies are unread or unacknowledged", "queued_bytes", limit);
+    }
+    if (!status.ok()) break;
+    admission_.Admit(++last, command);
+  }
+  last_sequence_ = last;
+  for (auto next = arrivals_.begin(); next != arrivals_.end() && next->first <= last; ++next) {
+    scheduler.Wake(*next->second);
+  }
+  return status;
+}
+
+absl::Status Session::Feed(const v1::HostSendRequest& request) {
+  const Turn turn(context_.scheduler, Thread::kNetwork);
+  for (const v1::HostValue& value : request.values()) FeedLaunch(context_, value);
+  return closed_;
+}
+
+absl::Status Session::Acknowledge(const v1::HostRecvRequest& request) {
+  const Turn turn(context_.scheduler, Thread::kNetwork);
+  for (const auto& acknowledgement : request.acknowledgements()) {
+    context_.host.Acknowledge(acknowledgement);
+  }
+  return closed_;
+}
+
+void Session::AcknowledgeDelivery(const v1::HostRecvResponse& response) {
+  const Turn turn(context_.scheduler, Thread::kNetwork);
+  for (const v1::DeviceValue& value : response.values()) {
+    const v1::Transfer& transfer = value.transfer();
+    const std::string& data = value.value().data();
+    const uint64_t size = wire::FromProto(transfer.shape()).byte_size();
+    if (!data.empty() && value.offset() + data.size() < size) continue;
+    v1::Acknowledgement acknowledgement;
+    acknowledgement.set_launch(transfer.launch());
+    acknowledgement.set_device(transfer.device());
+    acknowledgement.set_through(transfer.number());
+    context_.host.Acknowledge(acknowledgement);
+  }
+}
+
+absl::Status Session::Cancel(const v1::CancelRequest& request) {
+  Scheduler& scheduler = context_.scheduler;
+  const Turn turn(scheduler, Thread::kNetwork);
+  YONDER_RETURN_IF_ERROR(closed_);
+  const uint64_t through = request.through() == 0 ? last_sequence_.load() : request.through();
+  const absl::Status reason = absl::CancelledError("the client cancelled it");
+  if (request.has_command()) {
+    if (request.command() == 0 || !HasArrived(request.command())) {
+      return absl::NotFoundError(absl::StrCat("there is no command ", request.command()));
+    }
+    Operation* operation = scheduler.Find(request.command());
+    if (operation != nullptr && request.command() <= through)
+      scheduler.Interrupt(*operation, reason);
+    return absl::OkStatus();
+  }
+  bool found = false;
+  scheduler.InterruptIf(
+      [&](const Operation& operation) {
+        const bool chosen = operation.sequence <= through &&
+                            (!request.has_stream() ||
+                             (operation.stream && operation.stream->handle == request.stream()));
+        found |= chosen;
+        return chosen;
+      },
+      reason);
+  // With `through`, a later command may have freed the stream.
+  if (found || request.stream() == 0 || request.through() != 0) return absl::OkStatus();
+  return context_.handles.Find<Stream>(request.stream()).status();
+}
+
+void Session::Start(Waiter& waiter, OperationPtr owned) {
+  Operation& operation = *owned;
+  operation.sequence = ++last_internal_;
+  absl::Status status = closed_;
+  status.Update(context_.scheduler.CheckRoom(operation));
+  {
+    const std::lock_guard lock(waiter.mutex_);
+    if (waiter.withdrawn_) status.Update(Withdrawn());
+    waiter.session_ = weak_from_this();
+    waiter.operation_ = operation.sequence;
+  }
+  context_.scheduler.Add(std::move(owned));
+  if (!status.ok()) context_.scheduler.Interrupt(operation, status);
+}
+
+void Session::WhenArrived(Waiter& waiter, uint64_t sequence,
+                          absl::AnyInvocable<void(absl::Status) &&> done) {
+  const Turn turn(context_.scheduler, Thread::kNetwork);
+  Start(waiter, std::make_unique<Arrival>(*this, sequence, std::move(done)));
+}
+
+absl::StatusOr<std::shared_ptr<Inflow>> Session::FindUpload(uint64_t sequence) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  YONDER_RETURN_IF_ERROR(closed_);
+  const Operation* operation = context_.scheduler.Find(sequence);
+  if (operation == nullptr && sequence != 0) return nullptr;
+  if (auto inflow = operation == nullptr ? nullptr : InflowOf(*operation)) return inflow;
+  return absl::InvalidArgumentError(absl::StrCat("command ", sequence, " is not a bulk upload"));
+}
+
+void Session::Download(Waiter& waiter, uint64_t buffer, const v1::ByteRange& range,
+                       OutflowCallback done) {
+  const Turn turn(context_.scheduler, Thread::kNetwork);
+  const absl::StatusOr<DefinitionPtr> found = context_.handles.Find<Definition>(buffer);
+  DefinitionPtr definition =
+      found.ok()
+          ? *found
+          : std::make_shared<Definition>(Definition{.ended = true, .status = found.status()});
+  Start(waiter, MakeDownload(context_, std::move(definition), range, std::move(done)));
+}
+
+void Session::Compile(Waiter& waiter, ProgramDraft draft, DescriptionCallback done) {
+  const Turn turn(context_.scheduler, Thread::kNetwork);
+  Start(waiter, MakeRegistration(context_, std::move(draft), std::move(done)));
+}
+
+void Session::Close(const absl::Status& reason, bool expected) {
+  Scheduler& scheduler = context_.scheduler;
+  const Turn turn(scheduler, Thread::kOther);
+  if (!closed_.ok()) return;
+  closed_ = reason;
+  scheduler.InterruptIf([](const Operation&) { return true; }, reason);
+  context_.handles.Clear();
+  context_.op_clusters.clear();
+  scheduler.replies().Clear();
+  for (const Output output : {Output::kReplies, Output::kValues, Output::kRequests}) {
+    if (auto listener = std::move(SubscriptionTo(output).listener)) {
+      const absl::Status end = expected && output != Output::kReplies ? absl::OkStatus() : reason;
+      scheduler.Defer([listener = std::move(listener), end] { listener->OnEnd(end); });
+    }
+  }
+}
+
+int64_t Session::LastHeard() {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  const bool subscribed = std::ranges::any_of(
+      std::array{Output::kReplies, Output::kValues, Output::kRequests},
+      [&](Output output) { return SubscriptionTo(output).listener != nullptr; });
+  return subscribed ? Now() : last_heard_.load();
+}
+
+bool Session::IsBusySince(int64_t time) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  return !context_.scheduler.empty() || last_heard_ > time;
+}
+
+bool Session::AttachSharedMemory(std::shared_ptr<const std::span<std::byte>> memory) {
+  const std::lock_guard lock(shared_memory_mutex_);
+  if (shared_memory_) return false;
+  shared_memory_ = std::move(memory);
+  return true;
+}
+
+std::span<std::byte> Session::shared_memory() const {
+  const std::lock_guard lock(shared_memory_mutex_);
+  return shared_memory_ ? *shared_memory_ : std::span<std::byte>();
+}
+
+v1::SessionInfo Session::Describe() {
+  v1::SessionInfo info;
+  info.set_number(number_);
+  info.set_label(label_);
+  info.set_identity(identity());
+  wire::ToProto(absl::Nanoseconds(Now() - opened_), info.mutable_age());
+  const Turn turn(context_.scheduler, Thread::kOther);
+  info.set_bytes_in_use(context_.memory->in_use());
+  info.set_handles(context_.handles.size());
+  for (const std::shared_ptr<Stream>& stream : admission_.streams()) {
+    if (stream->handle == 0 && stream->unfinished == 0) continue;
+    *info.add_streams() = context_.scheduler.Describe(*stream);
+  }
+  return info;
+}
+
+void Session::Trace(std::string_view track, std::string_view name, uint64_t bytes,
+                    int64_t start) const {
+  if (!context_.services.tracer.enabled()) return;
+  v1::TraceSpan span;
+  span.set_track(track);
+  span.set_name(name);
+  (*span.mutable_details())["bytes"] = absl::StrCat(bytes);
+  context_.scheduler.Trace(std::move(span), start);
+}
+
+}  // namespace yonder::device

@@ -1,0 +1,169 @@
+#include "server/flags.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <vector>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "device/limits.h"
+#include "proto/wire.h"
+#include "server/machine.h"
+#include "yonder/version.h"
+
+namespace yonder::server {
+namespace {
+
+constexpr int kWrongUsage = 2;
+constexpr int kMaxDevices = 256;
+constexpr int kMaxThreads = 4096;
+constexpr double kYearSeconds = 365.0 * 24 * 3600;
+
+// Takes 4096, 64KiB, 1.5G and the like, in powers of 1024.
+CLI::Validator Size() {
+  const auto convert = [](std::string& text) -> std::string {
+    const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+    std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(text.substr(digits)));
+    if (unit.ends_with('b')) unit.pop_back();
+    if (unit.size() == 2 && unit.ends_with('i')) unit.pop_back();
+    const size_t power = unit.empty() ? 0 : std::string_view(" kmgt").find(unit);
+    double number = 0;
+    if (unit.size() > 1 || power > 4 || !absl::SimpleAtod(text.substr(0, digits), &number) ||
+        (number = std::ldexp(number, static_cast<int>(10 * power))) < 1 || number > 0x1p60) {
+      return absl::StrCat("\"", text, "\" is not a positive size, such as 4096 or 8GiB");
+    }
+    text = absl::StrCat(static_cast<uint64_t>(number));
+    return "";
+  };
+  return {convert, ""};
+}
+
+std::pair<std::string, std::string> SplitSetting(const char* flag, const std::string& setting) {
+  if (setting.find('=') == std::string::npos) {
+    throw CLI::ValidationError(flag, absl::StrCat("\"", setting, "\" is not NAME=VALUE"));
+  }
+  return absl::StrSplit(setting, absl::MaxSplits('=', 1));
+}
+
+void SetLimit(const std::string& setting, v1::Limits& limits) {
+  auto [name, value] = SplitSetting("--limit", setting);
+  const google::protobuf::Descriptor& fields = *v1::Limits::descriptor();
+  const google::protobuf::FieldDescriptor* field = fields.FindFieldByName(name);
+  if (field == nullptr) {
+    std::string names;
+    for (int i = 0; i < fields.field_count(); ++i) {
+      absl::StrAppend(&names, i == 0 ? "" : ", ", fields.field(i)->name());
+    }
+    throw CLI::ValidationError("--limit", absl::StrCat("\"", name, "\" is not one of ", names));
+  }
+  if (const std::string error = Size()(value); !error.empty()) {
+    throw CLI::ValidationError(absl::StrCat("--limit ", name), error);
+  }
+  v1::Limits::GetReflection()->SetUInt64(&limits, field, std::stoull(value));
+  if (limits.inline_bytes() > wire::kChunkBytes) {
+    throw CLI::ValidationError("--limit inline_bytes", "the most is 1MiB");
+  }
+}
+
+void AddAccessFlags(CLI::App& app, Flags& flags) {
+  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
+    app.add_option(name, value, help)->type_name(type)->group("Access");
+  };
+  add("--socket-group", flags.socket_group, "GROUP", "Admit a group to the Unix socket");
+  add("--tls-cert", flags.access.tls_cert_file, "FILE", "Serve TLS with this PEM chain");
+  add("--tls-key", flags.access.tls_key_file, "FILE", "The key of --tls-cert");
+  add("--tls-client-ca", flags.access.tls_client_ca_file, "FILE",
+      "Require client certificates that this signed");
+  add("--token-file", flags.access.token_file, "FILE",
+      "Require a bearer token from these lines of \"IDENTITY TOKEN\"");
+  add("--operator", flags.access.operators, "IDENTITY", "Let an identity see all sessions");
+  app.add_flag("--insecure", flags.insecure,
+               "Listen beyond loopback without TLS or without authentication")
+      ->group("Access");
+}
+
+}  // namespace
+
+std::variant<Flags, int> ParseFlags(int argc, char** argv) {
+  Flags flags;
+  flags.listen = wire::DefaultAddress();
+  device::DiskCache::Options cache{.folder = DefaultCacheFolder()};
+  uint64_t memory = AvailableMemory() / 4 * 3;
+  double lease = absl::ToDoubleSeconds(flags.runtime.lease);
+  double drain = 30;
+  bool no_cache = false;
+  std::vector<std::string> limits;
+  std::vector<std::string> plugin_options;
+
+  CLI::App app("Serves XLA devices over gRPC.", "yonderd");
+  app.set_version_flag("--version", absl::StrCat("yonderd ", kVersion));
+  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
+    return app.add_option(name, value, help)->type_name(type);
+  };
+  add("--listen", flags.listen, "ADDRESS", "HOST:PORT or unix:PATH; port 0 picks a free port")
+      ->capture_default_str();
+  add("--metrics", flags.metrics, "HOST:PORT", "Serve Prometheus metrics at /metrics");
+  add("--lease", lease, "SECONDS", "How long a session outlives its client")
+      ->check(CLI::Range(0.1, kYearSeconds).description(""))
+      ->capture_default_str();
+  add("--drain", drain, "SECONDS", "How long work may go on after SIGTERM")
+      ->check(CLI::Range(0.0, kYearSeconds).description(""))
+      ->capture_default_str();
+
+  app.option_defaults()->group("Devices");
+  auto* devices = add("--devices", flags.cpu.devices, "N", "CPU devices to serve [1]")
+                      ->check(CLI::Range(1, kMaxDevices).description(""));
+  auto* threads = add("--threads", flags.cpu.threads, "N", "Compute threads [one per core]")
+                      ->check(CLI::Range(1, kMaxThreads).description(""));
+  auto* plugin = add("--pjrt-plugin", flags.plugin.path, "PATH", "Serve a PJRT plugin's devices")
+                     ->excludes(devices, threads);
+  add("--pjrt-option", plugin_options, "NAME=VALUE", "An option for the plugin")->needs(plugin);
+  add("--allow-custom-call", flags.workers.custom_calls, "TARGET", "Allow a custom call target");
+
+  app.option_defaults()->group("Limits");
+  add("--memory-limit", memory, "BYTES", "Device memory [75% of the machine's or cgroup's]")
+      ->transform(Size());
+  add("--limit", limits, "NAME=VALUE", "Any other limit; `yonder devices` lists them");
+
+  app.option_defaults()->group("Compile cache");
+  auto* folder = add("--cache-dir", cache.folder, "DIR", "The disk cache")->capture_default_str();
+  add("--cache-bytes", cache.max_bytes, "BYTES", "Its size [4GiB]")->transform(Size());
+  add("--cache-prefix", cache.prefix, "TEXT", "Keep apart from entries with other prefixes");
+  app.add_flag("--cache-read-only", cache.read_only, "Never write to it");
+  app.add_flag("--no-cache", no_cache, "Do without it");
+  add("--memory-cache-bytes", flags.runtime.memory_cache_bytes, "BYTES",
+      "Executables kept in memory [1GiB]")
+      ->transform(Size());
+  AddAccessFlags(app, flags);
+
+  try {
+    app.parse(argc, argv);
+    flags.runtime.limits = device::DefaultLimits(memory);
+    for (const std::string& setting : limits) SetLimit(setting, flags.runtime.limits);
+    for (const std::string& setting : plugin_options) {
+      auto [name, value] = SplitSetting("--pjrt-option", setting);
+      flags.plugin.options[name] = value;
+    }
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    std::cerr << "yonderd: " << error.what() << " (see yonderd --help)\n";
+    return kWrongUsage;
+  }
+
+  if (!no_cache && !cache.folder.empty()) flags.cache = cache;
+  flags.cache_chosen = folder->count() > 0;
+  flags.runtime.lease = absl::Seconds(lease);
+  flags.drain = absl::Seconds(drain);
+  const v1::Limits& chosen = flags.runtime.limits;
+  flags.workers.compile_time = absl::Seconds(chosen.compile_seconds());
+  flags.workers.compile_memory_bytes = chosen.compile_memory_bytes();
+  flags.workers.program_nesting =
+      static_cast<int>(std::min<uint64_t>(chosen.program_nesting(), INT32_MAX));
+  return flags;
+}
+
+}  // namespace yonder::server

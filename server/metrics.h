@@ -1,0 +1,39 @@
+#ifndef YONDER_SERVER_METRICS_H_
+#define YONDER_SERVER_METRICS_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "yonder/v1/monitor.pb.h"
+
+namespace prometheus {
+class Collectable;
+class Exposer;
+}  // namespace prometheus
+
+namespace yonder::server {
+
+// Serves the daemon's stats to Prometheus at /metrics while it lives. They are read at each
+// scrape, so the launch path pays nothing for them, and no label holds a client's text.
+class MetricsEndpoint {
+ public:
+  static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(const std::string& address,
+                                                                std::function<v1::Stats()> read);
+  ~MetricsEndpoint();
+
+  // With the port that was picked for port 0.
+  const std::string& address() const { return address_; }
+
+ private:
+  MetricsEndpoint();
+
+  std::string address_;
+  std::shared_ptr<prometheus::Collectable> collector_;
+  std::unique_ptr<prometheus::Exposer> exposer_;
+};
+
+}  // namespace yonder::server
+
+#endif  // YONDER_SERVER_METRICS_H_

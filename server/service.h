@@ -1,0 +1,27 @@
+#ifndef YONDER_SERVER_SERVICE_H_
+#define YONDER_SERVER_SERVICE_H_
+
+#include <sys/types.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "device/runtime.h"
+#include "server/access.h"
+
+namespace grpc {
+class Service;
+}  // namespace grpc
+
+namespace yonder::server {
+
+// Makes a yonder.v1.DeviceService for the connections of one `user` on a Unix socket, or for all
+// TCP connections. `shared_memory_socket` may be empty.
+std::unique_ptr<grpc::Service> MakeDeviceService(device::Runtime& runtime, const Access& access,
+                                                 std::optional<uid_t> user,
+                                                 std::string shared_memory_socket);
+
+}  // namespace yonder::server
+
+#endif  // YONDER_SERVER_SERVICE_H_

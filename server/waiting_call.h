@@ -1,0 +1,33 @@
+#ifndef YONDER_SERVER_WAITING_CALL_H_
+#define YONDER_SERVER_WAITING_CALL_H_
+
+#include <memory>
+
+#include "server/calls.h"
+
+namespace yonder::server {
+
+// An RPC that is a single chain of reads, writes and waits on a session. A cancellation fails the
+// step in progress, and that step ends the RPC. It deletes itself.
+template <typename Reactor>
+class WaitingCall : public Reactor {
+ protected:
+  void End(const absl::Status& status) { this->Finish(ToGrpc(status)); }
+
+  // Ends the RPC if `status` is an error.
+  bool Continues(const absl::Status& status) {
+    if (!status.ok()) End(status);
+    return status.ok();
+  }
+
+  std::shared_ptr<device::Session> session_;
+  device::Waiter waiter_;
+
+ private:
+  void OnCancel() final { waiter_.Withdraw(); }
+  void OnDone() final { delete this; }
+};
+
+}  // namespace yonder::server
+
+#endif  // YONDER_SERVER_WAITING_CALL_H_

@@ -47,6 +47,8 @@ class Daemon:
         command = [YONDERD, *(str(flag).replace("{folder}", str(self.folder)) for flag in flags)]
         if "--listen" not in command:
             command += ["--listen", "127.0.0.1:0"]
+        if "--drain" not in command:
+            command += ["--drain", "0"]
         if "--cache-dir" not in command and "--no-cache" not in command:
             command += ["--cache-dir", str(self.folder / "cache")]
         with open(self.folder / "log", "wb") as log:
@@ -106,3 +108,9 @@ def start_daemon() -> Iterator[Callable[..., Daemon]]:
     """Starts daemons that stop with the test: start_daemon("--listen", "unix:{folder}/socket")."""
     with contextlib.ExitStack() as stack:
         yield lambda *flags, **options: stack.enter_context(Daemon(*flags, **options))
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Makes the test's temporary folder the current one."""
+    monkeypatch.chdir(tmp_path)

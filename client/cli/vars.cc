@@ -14,7 +14,6 @@
 #include "client/cli/inputs.h"
 #include "client/cli/text.h"
 #include "proto/wire.h"
-#include "yonder/monitor.h"
 #include "yonder/npy.h"
 
 namespace yonder::cli {
@@ -58,18 +57,10 @@ std::string Title(const Scope& scope) {
 }
 
 // The variables that the options name, or else all of the container's. Never none.
-absl::StatusOr<std::vector<VariableInfo>> Select(const Context& context, const Client& client,
-                                                 const VarsOptions& options) {
-  // A listing includes the containers of that name which others have shared.
-  std::string owner = options.scope.owner;
-  if (owner.empty()) {
-    YONDER_ASSIGN_OR_RETURN(const Monitor monitor,
-                            Monitor::Connect(context.server, context.connection));
-    YONDER_ASSIGN_OR_RETURN(const auto daemon, monitor.ListDevices());
-    owner = daemon.identity();
-  }
+absl::StatusOr<std::vector<VariableInfo>> Select(const Client& client, const VarsOptions& options) {
   YONDER_ASSIGN_OR_RETURN(auto all, client.ListVariables(options.scope.container.value_or("")));
-  std::erase_if(all, [&](const VariableInfo& info) { return info.variable.owner != owner; });
+  // The listing includes the containers of that name which others have shared.
+  std::erase_if(all, [&](const auto& info) { return info.variable.owner != options.scope.owner; });
 
   std::vector<VariableInfo> named;
   for (const std::string& name : options.names) {
@@ -165,16 +156,16 @@ absl::Status ListVariables(const Context& context, const VarsOptions& options) {
     const Variable& variable = info.variable;
     if (!options.scope.owner.empty() && variable.owner != options.scope.owner) continue;
     rows.push_back({variable.name, variable.container.empty() ? "-" : variable.container,
-                    variable.owner, info.shape ? info.shape->ToString() : "-",
-                    HumanBytes(info.bytes), absl::StrCat(info.device),
-                    info.status.ok() ? "ok" : info.status.ToString()});
+                    variable.owner.empty() ? "you" : variable.owner,
+                    info.shape ? info.shape->ToString() : "-", HumanBytes(info.bytes),
+                    absl::StrCat(info.device), info.status.ok() ? "ok" : info.status.ToString()});
   }
   return Print(Table(rows));
 }
 
 absl::Status SaveVariables(const Context& context, const VarsOptions& options) {
   YONDER_ASSIGN_OR_RETURN(const Client client, context.Connect());
-  YONDER_ASSIGN_OR_RETURN(const auto variables, Select(context, client, options));
+  YONDER_ASSIGN_OR_RETURN(const auto variables, Select(client, options));
   YONDER_RETURN_IF_ERROR(MakeFolder(options.folder));
   Progress progress("saving");
   for (const VariableInfo& info : variables) progress.Expect(info.bytes);
@@ -223,7 +214,7 @@ absl::Status LoadVariables(const Context& context, const VarsOptions& options) {
 
 absl::Status DeleteVariables(const Context& context, const VarsOptions& options) {
   YONDER_ASSIGN_OR_RETURN(const Client client, context.Connect());
-  YONDER_ASSIGN_OR_RETURN(const auto variables, Select(context, client, options));
+  YONDER_ASSIGN_OR_RETURN(const auto variables, Select(client, options));
   const Stream stream = client.NewStream();
   for (const VariableInfo& info : variables) stream.Delete(info.variable);
   YONDER_RETURN_IF_ERROR(stream.Synchronize().Await());

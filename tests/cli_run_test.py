@@ -144,6 +144,29 @@ def test_a_timeout_stops_an_endless_loop(daemon):
     assert '"late"' not in daemon.yonder("top").stdout
 
 
+def test_a_timeout_stops_a_compile(daemon):
+    # Tens of thousands of kernels, none of which XLA can share.
+    steps = "".join(
+        f"  p{i} = f32[{i + 1}] pad(x{i}, zero), padding=0_1\n"
+        f"  x{i + 1} = f32[{i + 1}] sort(p{i}), dimensions={{0}}, to_apply=less\n"
+        for i in range(1, 20000)
+    )
+    program = f"""HloModule slow
+less {{
+  a = f32[] parameter(0)
+  b = f32[] parameter(1)
+  ROOT less = pred[] compare(a, b), direction=LT
+}}
+ENTRY main {{
+  zero = f32[] constant(0)
+  x1 = f32[1] parameter(0)
+{steps}}}"""
+    compilations = daemon.stats()["compilations"]
+    arguments = [write("p", program), write("a.npy", np.ones(1, "f4"))]
+    assert "timed out" in daemon.yonder("run", "--timeout", 0.5, *arguments, status=1).stderr
+    assert daemon.stats()["compilations"] == compilations
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_launch_and_closes_the_session(daemon, number):
     launches = daemon.stats()["launches"]
@@ -186,6 +209,7 @@ def test_op_takes_attributes_and_gives_several_results(daemon):
         "op", "Squeeze", write("b.npy", np.ones((1, 1, 1), "i4")), "--attr", "squeeze_dims=0,2"
     )
     assert done.stdout == "result 0: s32[1] {1}\n"
+    assert "--results" in daemon.yonder("op", "Unpack", matrix, "--attr", "num=2", status=1).stderr
     assert "NoSuchOp" in daemon.yonder("op", "NoSuchOp", status=1).stderr
 
 
@@ -245,6 +269,23 @@ def test_the_server_option_beats_the_environment(daemon, tmp_path):
     env = os.environ | {"YONDER_SERVER": absent}
     assert absent in run_yonder("stats", status=1, env=env).stderr
     run_yonder("stats", "--server", daemon.address, env=env)
+    run_yonder("--server", daemon.address, "stats", env=env)
+
+
+def test_mutual_tls(start_daemon):
+    for name in ["server", "client"]:
+        command = f"""openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key
+            -out {name}.pem -addext subjectAltName=IP:127.0.0.1"""
+        subprocess.run(command.split(), check=True, capture_output=True, timeout=TIMEOUT)
+    daemon = start_daemon(
+        "--tls-cert", "server.pem", "--tls-key", "server.key", "--tls-client-ca", "client.pem"
+    )
+    daemon.yonder("devices", status=1)
+    daemon.yonder("devices", "--tls-ca", "server.pem", status=1)
+    done = daemon.yonder(
+        "devices", "--tls-ca", "server.pem", "--tls-cert", "client.pem", "--tls-key", "client.key"
+    )
+    assert re.search("your identity .*client", done.stdout)
 
 
 def test_the_manuals_examples_print_what_it_shows(start_daemon):

@@ -4,6 +4,7 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <csignal>
 #include <functional>
 #include <string>
@@ -12,6 +13,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "client/cli/commands.h"
 #include "client/cli/inputs.h"
 #include "client/cli/text.h"
@@ -154,6 +156,7 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", absl::StrCat("yonder ", kVersion));
     app_.require_subcommand(0, 1);
+    AddConnection(Syntax(&app_));
     AddRun();
     AddOp();
     AddInspect();
@@ -172,7 +175,7 @@ class CommandLine {
     } catch (const CLI::Success& request) {  // For help or the version.
       return app_.exit(request);
     } catch (const CLI::ParseError& error) {
-      Note(absl::StrCat("yonder: ", error.what()));
+      Note(absl::StrCat("yonder: ", absl::StripPrefix(error.what(), "yonder: ")));
       Note("Run with --help for usage.");
       return kWrongUsage;
     }
@@ -192,6 +195,11 @@ class CommandLine {
   Syntax Add(CLI::App& parent, const std::string& name, const std::string& help, Action action) {
     const Syntax syntax(parent.add_subcommand(name, help));
     syntax->preparse_callback([this, action = std::move(action)](size_t) { action_ = action; });
+    AddConnection(syntax);
+    return syntax;
+  }
+
+  void AddConnection(const Syntax& syntax) {
     for (CLI::Option* option : {
              syntax.Text(
                  "--server", "ADDRESS",
@@ -211,7 +219,6 @@ class CommandLine {
          }) {
       option->group("CONNECTION");
     }
-    return syntax;
   }
 
   void AddTimeout(const Syntax& syntax) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
 #include "client/cli/folder.h"
@@ -117,8 +118,10 @@ absl::Status RunOp(const Context& context, const OpOptions& options) {
   YONDER_ASSIGN_OR_RETURN(const Client client, context.Connect());
   if (!options.out.empty()) YONDER_RETURN_IF_ERROR(MakeFolder(options.out));
   const Stream stream = client.NewStream(options.device);
-  return DeliverResults(stream.Op(options.name, arguments, options.attributes, options.results),
-                        options.out);
+  const absl::Status status = DeliverResults(
+      stream.Op(options.name, arguments, options.attributes, options.results), options.out);
+  if (!absl::StrContains(status.message(), "but the launch names")) return status;
+  return {status.code(), absl::StrCat(status.message(), "; give their number with --results")};
 }
 
 }  // namespace yonder::cli

@@ -20,8 +20,7 @@ const std::vector<Device>& Client::devices() const { return state_->session->dev
 
 Stream Client::NewStream(int device) const {
   auto stream = std::make_shared<internal::StreamState>(state_->session, device);
-  internal::RequestBuilder builder(state_->session, internal::Request::Kind::kCreateStream);
-  builder.request().lane = stream->lane;
+  internal::RequestBuilder builder(state_->session, internal::Request::Kind::kInstant);
   if (device < 0 || std::cmp_greater_equal(device, devices().size())) {
     builder.Refuse(absl::InvalidArgumentError(
         absl::StrCat("there is no device ", device, ": the daemon has ", devices().size())));

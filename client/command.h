@@ -3,7 +3,6 @@
 #define YONDER_CLIENT_COMMAND_H_
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -14,6 +13,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "client/clock.h"
 #include "client/future_state.h"
 
 namespace yonder::v1 {
@@ -24,7 +24,6 @@ namespace yonder::internal {
 
 class Command;
 class CommandQueue;
-using Clock = std::chrono::steady_clock;
 
 // A handle on the daemon, which is freed with this object. A command that has not been issued keeps
 // what it names alive, so a free never overtakes a use.
@@ -64,8 +63,17 @@ class Resource {
   absl::Status error_;  // Set if its command failed in the client, so the daemon never had it.
 };
 
-// Unfinished commands that take effect one after another.
-using Order = std::list<Command*>;
+// The unfinished accesses to one variable. They take effect in order, but reads pass each other.
+// Guarded by the queue's mutex.
+struct VariableLine {
+  struct Access {
+    Command* command;
+    bool writes;
+  };
+
+  std::list<Access> accesses;
+  Command* held_writer = nullptr;  // The last writer, until it is issued.
+};
 
 // Unfinished commands that have been issued, and what they cost the daemon to keep.
 struct Load {
@@ -76,11 +84,10 @@ struct Load {
 // A stream's commands. Guarded by the queue's mutex.
 struct Lane {
   uint64_t handle = 0;
-  Order order;
+  std::list<Command*> order;  // Those that are unfinished.
   Load load;
-  Command* starved = nullptr;   // Lacks only a credit.
-  bool failure_sent = false;    // Since the last Synchronize.
-  absl::Status creation_error;  // The daemon refused to make the stream.
+  Command* starved = nullptr;  // Lacks only a credit.
+  bool failure_sent = false;   // Since the last Synchronize.
 };
 
 // What a command asks for. It is dropped when the command is issued.
@@ -91,11 +98,14 @@ struct Request {
     kSynchronize,  // On a stream.
     kWait,         // Waits with no stream, on one of the session's wait credits.
     kInstant,      // Ends on arrival.
-    kCreateStream,
   };
   struct Use {
     std::shared_ptr<Resource> resource;
     bool donate = false;
+  };
+  struct VariableUse {
+    std::string key;  // Equal for the same variable.
+    bool writes = false;
   };
 
   Kind kind = Kind::kOnStream;
@@ -104,7 +114,7 @@ struct Request {
   std::shared_ptr<Lane> lane;
   absl::InlinedVector<Use, 4> uses;
   absl::InlinedVector<std::shared_ptr<Resource>, 2> defines;
-  std::vector<std::string> variables;  // Equal strings for the same variable.
+  std::vector<VariableUse> variables;
   uint64_t reply_bytes = 0;
   std::optional<Clock::time_point> deadline;
   // If not OK, the command fails with this in the client.
@@ -146,8 +156,8 @@ class Command : public FutureState, public std::enable_shared_from_this<Command>
   friend class CommandGraph;
 
   struct VariablePlace {
-    std::pair<const std::string, Order>* variable;
-    Order::iterator place;
+    std::pair<const std::string, VariableLine>* variable;
+    std::list<VariableLine::Access>::iterator place;
   };
 
   const std::shared_ptr<CommandQueue> queue_;
@@ -164,13 +174,15 @@ class Command : public FutureState, public std::enable_shared_from_this<Command>
   absl::Status failure_;
 
   std::shared_ptr<Lane> lane_;
-  Order::iterator lane_place_;
+  std::list<Command*>::iterator lane_place_;
   std::vector<VariablePlace> variable_places_;
   // The definers of what it uses, if they had not ended when it was queued.
   absl::InlinedVector<std::shared_ptr<Command>, 2> after_;
-  // Held commands that it blocks until it is issued, and until it ends.
-  absl::InlinedVector<Command*, 2> blocked_until_issue_;
-  std::vector<Command*> blocked_until_end_;
+  // Held commands that it blocks: those that use what it defines, until it is issued or refused;
+  // those that follow it on a variable, until it is issued; and waits, until it ends.
+  absl::InlinedVector<Command*, 2> held_users_;
+  std::vector<Command*> held_followers_;
+  std::vector<Command*> held_waits_;
   // What its handlers are waiting for.
   std::vector<const Command*> awaited_;
 };

@@ -73,7 +73,12 @@ void CommandGraph::Add(const std::shared_ptr<Command>& command, std::unique_ptr<
   command->request_ = std::move(request);
   command->held_place_ = held_.insert(held_.end(), command);
   LinkUses(*command);
-  LinkOrders(*command);
+  LinkVariables(*command);
+  if (RunsOnStream(command->kind_)) {
+    std::list<Command*>& order = command->lane_->order;
+    if (!order.empty() && order.back()->request_ != nullptr) ++command->blockers_;
+    command->lane_place_ = order.insert(order.end(), command.get());
+  }
 
   const Request& asked = *command->request_;
   if (asked.deadline.has_value()) deadlines_.emplace(*asked.deadline, command.get());
@@ -93,7 +98,7 @@ void CommandGraph::LinkUses(Command& command) {
     if (definer == nullptr || definer->reported_) continue;
     if (command.kind_ != Kind::kInstant) command.after_.push_back(resource.definer_);
     if (definer->request_ != nullptr) {
-      definer->blocked_until_issue_.push_back(&command);
+      definer->held_users_.push_back(&command);
       ++command.blockers_;
     }
   }
@@ -102,16 +107,29 @@ void CommandGraph::LinkUses(Command& command) {
   }
 }
 
-void CommandGraph::LinkOrders(Command& command) {
-  const auto join = [&command](Order& order) {
-    if (!order.empty() && order.back()->request_ != nullptr) ++command.blockers_;
-    return order.insert(order.end(), &command);
+void CommandGraph::LinkVariables(Command& command) {
+  const auto follow = [&command](Command* earlier) {
+    if (earlier == nullptr || earlier->request_ == nullptr) return;
+    earlier->held_followers_.push_back(&command);
+    ++command.blockers_;
   };
-  if (RunsOnStream(command.kind_)) command.lane_place_ = join(command.lane_->order);
-  for (std::string& name : command.request_->variables) {
-    auto& variable = *variables_.try_emplace(std::move(name)).first;
-    if (!variable.second.empty() && variable.second.back() == &command) continue;
-    command.variable_places_.push_back({&variable, join(variable.second)});
+  // Writes first, so that a variable that is named twice counts as written if either writes it.
+  for (const bool writes : {true, false}) {
+    for (const Request::VariableUse& use : command.request_->variables) {
+      if (use.writes != writes) continue;
+      auto& variable = *variables_.try_emplace(use.key).first;
+      auto& [accesses, held_writer] = variable.second;
+      if (!accesses.empty() && accesses.back().command == &command) continue;
+      follow(held_writer);
+      if (writes) {
+        for (auto read = accesses.rbegin(); read != accesses.rend() && !read->writes; ++read) {
+          follow(read->command);
+        }
+        held_writer = &command;
+      }
+      command.variable_places_.push_back(
+          {&variable, accesses.insert(accesses.end(), {&command, writes})});
+    }
   }
 }
 
@@ -123,8 +141,8 @@ void CommandGraph::Refuse(Command& command, const absl::Status& reason, Aftermat
   if (command.reported_) return;
   command.failure_ = reason;
   for (const auto& resource : command.request_->defines) resource->error_ = reason;
-  for (Command* user : command.blocked_until_issue_) Unblock(*user);
-  command.blocked_until_issue_.clear();
+  for (Command* user : command.held_users_) Unblock(*user);
+  command.held_users_.clear();
   Report(command, reason, nullptr, aftermath);
 }
 
@@ -132,7 +150,7 @@ void CommandGraph::Report(Command& command, absl::Status status, v1::Completion*
                           Aftermath& aftermath) {
   if (std::exchange(command.reported_, true)) return;
   command.after_.clear();
-  for (Command* waiter : std::exchange(command.blocked_until_end_, {})) Unblock(*waiter);
+  for (Command* waiter : std::exchange(command.held_waits_, {})) Unblock(*waiter);
   aftermath.endings.push_back({command.shared_from_this(), std::move(status), completion});
 }
 
@@ -172,7 +190,7 @@ bool CommandGraph::TakeWaitCredit(Command& command) {
   if (waits_.commands >= wait_credits_ / 2 || waits_.bytes + command.cost_ > wait_bytes_ / 2) {
     for (const auto& definer : command.after_) {
       if (definer->reported_) continue;
-      definer->blocked_until_end_.push_back(&command);
+      definer->held_waits_.push_back(&command);
       ++command.blockers_;
       return false;
     }
@@ -217,15 +235,16 @@ void CommandGraph::Issue(Command& command, bool send, Aftermath& aftermath) {
     command.OnIssue(command.sequence_);
   }
 
-  const auto unblock_next = [this](const Order& order, Order::iterator place) {
-    if (++place != order.end()) Unblock(**place);
-  };
-  if (RunsOnStream(command.kind_)) unblock_next(command.lane_->order, command.lane_place_);
-  for (const auto& [variable, place] : command.variable_places_) {
-    unblock_next(variable->second, place);
+  if (RunsOnStream(command.kind_)) {
+    const auto next = std::next(command.lane_place_);
+    if (next != command.lane_->order.end()) Unblock(**next);
   }
-  for (Command* user : command.blocked_until_issue_) Unblock(*user);
-  command.blocked_until_issue_.clear();
+  for (const auto& [variable, place] : command.variable_places_) {
+    if (variable->second.held_writer == &command) variable->second.held_writer = nullptr;
+  }
+  for (Command* follower : std::exchange(command.held_followers_, {})) Unblock(*follower);
+  for (Command* user : command.held_users_) Unblock(*user);
+  command.held_users_.clear();
 
   aftermath.requests.push_back(std::move(command.request_));
   std::shared_ptr<Command> owner = std::move(*command.held_place_);
@@ -262,8 +281,8 @@ void CommandGraph::Unlink(Command& command) {
   if (RunsOnStream(command.kind_)) command.lane_->order.erase(command.lane_place_);
   command.lane_ = nullptr;
   for (const auto& [variable, place] : std::exchange(command.variable_places_, {})) {
-    variable->second.erase(place);
-    if (variable->second.empty()) variables_.erase(variables_.find(variable->first));
+    variable->second.accesses.erase(place);
+    if (variable->second.accesses.empty()) variables_.erase(variables_.find(variable->first));
   }
 }
 
@@ -278,8 +297,6 @@ void CommandGraph::Complete(uint64_t sequence, v1::Completion* completion, After
   if (completion != nullptr && completion->has_error()) {
     status = wire::FromProto(completion->error());
     if (absl::IsCancelled(status) && !command.failure_.ok()) status = command.failure_;
-    if (lane != nullptr && command.kind_ == Kind::kCreateStream) lane->creation_error = status;
-    if (lane != nullptr && !lane->creation_error.ok()) status = lane->creation_error;
   }
   Report(command, std::move(status), completion, aftermath);
 
@@ -347,8 +364,9 @@ void CommandGraph::Fail(const absl::Status& pending, const absl::Status& later,
   std::vector<std::shared_ptr<Command>> commands(held_.begin(), held_.end());
   for (auto& [sequence, command] : issued_) commands.push_back(std::move(command));
   for (const std::shared_ptr<Command>& command : commands) {
-    command->blocked_until_issue_.clear();
-    command->blocked_until_end_.clear();
+    command->held_users_.clear();
+    command->held_followers_.clear();
+    command->held_waits_.clear();
     Report(*command, pending, nullptr, aftermath);
     Unlink(*command);
     if (command->request_ != nullptr) aftermath.requests.push_back(std::move(command->request_));
@@ -376,7 +394,17 @@ bool CommandGraph::BeginWait(Command& waiter, const Command& target) {
       visit(*std::prev(command.lane_place_));
     }
     for (const auto& [variable, place] : command.variable_places_) {
-      if (place != variable->second.begin()) visit(*std::prev(place));
+      // Back to the nearest write, which follows all that came before it. A read does not wait for
+      // the reads on the way, and can leave the search to one that is part of it already.
+      for (auto earlier = place; earlier != variable->second.accesses.begin();) {
+        --earlier;
+        if (place->writes || earlier->writes) {
+          visit(earlier->command);
+        } else if (seen.contains(earlier->command)) {
+          break;
+        }
+        if (earlier->writes) break;
+      }
     }
   }
   waiter.awaited_.push_back(&target);

@@ -39,7 +39,7 @@ struct Aftermath {
 // A session's unfinished commands and what orders them. It decides when each goes to the log.
 //
 // A command is held while its stream lacks credits, or while a command that must reach the daemon
-// first is held: the one before it on its stream, the last to name one of its variables, or one
+// first is held: the one before it on its stream, an earlier access to one of its variables, or one
 // that defines what it uses. Nothing else is held, so a full stream holds up no other.
 //
 // A command that fails in the client is refused: it ends at once, and so does whatever uses its
@@ -83,7 +83,7 @@ class CommandGraph {
 
  private:
   void LinkUses(Command& command);
-  void LinkOrders(Command& command);
+  void LinkVariables(Command& command);
   void Unblock(Command& command);
   void Refuse(Command& command, const absl::Status& reason, Aftermath& aftermath);
   // Tells the command of its end, and unblocks what waited for that.
@@ -111,7 +111,7 @@ class CommandGraph {
   std::deque<Command*> ready_;                                      // Held, with no blockers.
   std::deque<Command*> starved_waits_;
   std::set<std::pair<Clock::time_point, Command*>> deadlines_;
-  absl::node_hash_map<std::string, Order> variables_;
+  absl::node_hash_map<std::string, VariableLine> variables_;
   Load streams_;
   Load waits_;
 };

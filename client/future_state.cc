@@ -1,6 +1,7 @@
 #include "client/future_state.h"
 
 #include "absl/strings/str_cat.h"
+#include "client/clock.h"
 #include "client/errors.h"
 #include "client/thread_pool.h"
 #include "yonder/future.h"
@@ -42,7 +43,6 @@ void FutureState::PublishIfDue(std::unique_lock<std::mutex>& lock) {
 
 absl::Status FutureState::Await(absl::Duration timeout) {
   if (ready()) return status_;
-  constexpr absl::Duration kForever = absl::Hours(24 * 365 * 100);  // More overflows the clock.
   std::unique_lock lock(mutex_);
   const auto done = [this] { return ready(); };
   if (timeout >= kForever) {

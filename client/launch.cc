@@ -100,9 +100,10 @@ namespace {
 // More would not fit in a command.
 constexpr int kMaxOpResults = 1 << 16;
 
-void AddArguments(const Stream& stream, const std::vector<Argument>& arguments,
+void AddArguments(const Stream& stream, const std::vector<Argument>& arguments, bool has_resources,
                   RequestBuilder& builder) {
-  const size_t largest = InlineBytes(*Access::StateOf(stream)->session);
+  const Session& session = *Access::StateOf(stream)->session;
+  const size_t largest = InlineBytes(session);
   size_t inline_budget = 2 * largest;
   for (const Argument& argument : arguments) {
     v1::Argument& proto = *builder.message().mutable_launch()->add_arguments();
@@ -111,7 +112,12 @@ void AddArguments(const Stream& stream, const std::vector<Argument>& arguments,
       proto.set_donate(Access::IsDonated(argument));
       proto.set_buffer(builder.Use(*buffer, proto.donate()));
     } else if (const auto* variable = std::get_if<Variable>(&source)) {
-      builder.Name(*variable, proto.mutable_variable());
+      // A TensorFlow function may write any of its resources, but never another identity's.
+      if (has_resources && (variable->owner.empty() || variable->owner == session.identity())) {
+        builder.Write(*variable, proto.mutable_variable());
+      } else {
+        builder.Read(*variable, proto.mutable_variable());
+      }
     } else if (const auto& tensor = std::get<Tensor>(source);
                tensor.bytes().size() <= std::min(largest, inline_budget)) {
       inline_budget -= tensor.bytes().size();
@@ -131,14 +137,13 @@ void AddOptions(const LaunchOptions& options, size_t result_count, RequestBuilde
                        update.result, ", but the program has ", result_count)));
     }
     v1::VariableUpdate& proto = *launch.add_updates();
-    builder.Name(update.variable, proto.mutable_variable());
+    builder.Write(update.variable, proto.mutable_variable());
     proto.set_result(update.result);
   }
   launch.set_update_in_place(options.update_in_place);
   if (options.recv_timeout.has_value()) {
     wire::ToProto(*options.recv_timeout, launch.mutable_recv_timeout());
   }
-  constexpr absl::Duration kForever = absl::Hours(24 * 365 * 100);  // More overflows the clock.
   if (options.timeout < kForever) {
     builder.request().deadline =
         Clock::now() + absl::ToChronoNanoseconds(std::max(options.timeout, absl::ZeroDuration()));
@@ -194,7 +199,9 @@ Launch Stream::Launch(const Launchable& program, const std::vector<Argument>& ar
 
   RequestBuilder builder(state_);
   builder.message().mutable_launch()->set_program(builder.Use("program", target));
-  internal::AddArguments(*this, arguments, builder);
+  const bool has_resources =
+      std::ranges::any_of(description.parameters, &ProgramDescription::Parameter::resource);
+  internal::AddArguments(*this, arguments, has_resources, builder);
   if (!description.compiled || !description.channels.empty()) {
     internal::Routes routes = {Access::HandlersOf(options.host), state_->session->handlers()};
     builder.Refuse(routes.Check(description.channels));
@@ -235,7 +242,7 @@ Launch Stream::Op(const std::string& name, const std::vector<Argument>& argument
     builder.Refuse(internal::CheckText("the attribute name", key));
     std::visit(internal::AttributeWriter{builder, (*op.mutable_attributes())[key]}, value);
   }
-  internal::AddArguments(*this, arguments, builder);
+  internal::AddArguments(*this, arguments, /*has_resources=*/true, builder);
 
   auto launch = Access::Make<yonder::Launch>(command);
   if (result_count < 0 || result_count > internal::kMaxOpResults) {

@@ -5,12 +5,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/clock.h"
 #include "client/errors.h"
 
 namespace yonder::internal {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // A TCP port that refuses may be a tunnel that is restarting. A Unix socket is the daemon's own.
 constexpr absl::Duration kTcpRefusalGrace = absl::Seconds(3);
@@ -75,9 +74,9 @@ void Lease::Run() {
     bool useful = false;
     const absl::Status broken = Serve(useful);
     if (useful) outage = {};
-    // The daemon ends these RPCs cleanly along with the session, and aborts one that is replaced.
+    // The daemon aborts an RPC that another replaces, even a stale one that arrives late.
     const bool mendable = broken.ok() || MayBeTransport(broken.code()) || absl::IsAborted(broken) ||
-                          absl::IsNotFound(broken) || absl::IsDeadlineExceeded(broken);
+                          absl::IsDeadlineExceeded(broken);
     const absl::Status mended =
         mendable && outage.length() < duration_ ? Reconnect(outage) : Lost(broken.message());
     if (!mended.ok()) End(mended).IgnoreError();

@@ -51,14 +51,14 @@ std::shared_ptr<BufferState> RequestBuilder::NewBuffer(std::optional<Shape> shap
   return buffer;
 }
 
-void RequestBuilder::Name(const Variable& variable, v1::VariableName* name) {
+void RequestBuilder::Name(const Variable& variable, bool writes, v1::VariableName* name) {
   Refuse(CheckText("the variable's name", variable.name));
   Refuse(CheckText("the variable's container", variable.container));
   Refuse(CheckText("the variable's owner", variable.owner));
   name->set_name(variable.name);
   name->set_container(variable.container);
   if (variable.owner != session_->identity()) name->set_owner(variable.owner);
-  if (request_->refusal.ok()) request_->variables.push_back(name->SerializeAsString());
+  if (request_->refusal.ok()) request_->variables.push_back({name->SerializeAsString(), writes});
 }
 
 void RequestBuilder::Enqueue(const std::shared_ptr<Command>& command) {

@@ -42,13 +42,16 @@ class RequestBuilder {
   uint64_t Define(std::shared_ptr<Resource> resource);
   // Makes a buffer for this command to define.
   std::shared_ptr<BufferState> NewBuffer(std::optional<Shape> shape);
-  void Name(const Variable& variable, v1::VariableName* name);
+  void Read(const Variable& variable, v1::VariableName* name) { Name(variable, false, name); }
+  void Write(const Variable& variable, v1::VariableName* name) { Name(variable, true, name); }
 
   // One of these ends the builder's use.
   void Enqueue(const std::shared_ptr<Command>& command);
   Future<> Enqueue();
 
  private:
+  void Name(const Variable& variable, bool writes, v1::VariableName* name);
+
   const std::shared_ptr<Session>& session_;
   std::unique_ptr<Request> request_;
   alignas(std::max_align_t) std::array<char, 2048> block_;

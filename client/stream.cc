@@ -179,7 +179,7 @@ Future<> Stream::Create(const Variable& variable, std::optional<Shape> shape) co
   if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
   RequestBuilder builder(state_);
   v1::CreateVariable& create = *builder.message().mutable_create_variable();
-  builder.Name(variable, create.mutable_variable());
+  builder.Write(variable, create.mutable_variable());
   if (shape.has_value()) wire::ToProto(*shape, create.mutable_shape());
   return builder.Enqueue();
 }
@@ -188,7 +188,7 @@ Future<> Stream::Assign(const Variable& variable, const Buffer& value) const {
   if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
   RequestBuilder builder(state_);
   v1::AssignVariable& assign = *builder.message().mutable_assign_variable();
-  builder.Name(variable, assign.mutable_variable());
+  builder.Write(variable, assign.mutable_variable());
   assign.set_buffer(builder.Use(value));
   return builder.Enqueue();
 }
@@ -198,7 +198,7 @@ Buffer Stream::Read(const Variable& variable) const {
   RequestBuilder builder(state_);
   auto buffer = builder.NewBuffer(std::nullopt);
   v1::ReadVariable& read = *builder.message().mutable_read_variable();
-  builder.Name(variable, read.mutable_variable());
+  builder.Read(variable, read.mutable_variable());
   read.set_buffer(buffer->handle());
   builder.Enqueue();
   return Access::Make<Buffer>(std::move(buffer));
@@ -207,7 +207,7 @@ Buffer Stream::Read(const Variable& variable) const {
 Future<> Stream::Delete(const Variable& variable) const {
   if (state_ == nullptr) return Access::Ended(EmptyHandle("stream"));
   RequestBuilder builder(state_);
-  builder.Name(variable, builder.message().mutable_delete_variable()->mutable_variable());
+  builder.Write(variable, builder.message().mutable_delete_variable()->mutable_variable());
   return builder.Enqueue();
 }
 

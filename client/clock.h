@@ -1,0 +1,17 @@
+#ifndef YONDER_CLIENT_CLOCK_H_
+#define YONDER_CLIENT_CLOCK_H_
+
+#include <chrono>
+
+#include "absl/time/time.h"
+
+namespace yonder::internal {
+
+using Clock = std::chrono::steady_clock;
+
+// A timeout of this length or more is none at all: it could overflow the clock.
+inline constexpr absl::Duration kForever = absl::Hours(24 * 365 * 100);
+
+}  // namespace yonder::internal
+
+#endif  // YONDER_CLIENT_CLOCK_H_

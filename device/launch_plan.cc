@@ -130,6 +130,11 @@ absl::StatusOr<LaunchPlan> LaunchPlan::Bind(Context& context, const v1::Launch& 
   if (plan.cluster) {
     YONDER_RETURN_IF_ERROR(plan.Fit(*plan.cluster->declared()));
     if (!plan.arguments.empty()) YONDER_RETURN_IF_ERROR(HoldResources(context, plan, operation));
+  } else {
+    // Which of an op's inputs are resources is not known until it has run through the compiler.
+    for (VariableAccess& access : operation.variables) {
+      access.writes |= access.key.owner == context.identity;
+    }
   }
   return plan;
 }

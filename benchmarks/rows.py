@@ -1,0 +1,178 @@
+"""What is measured, what it is compared with, and the target."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from probe import Samples
+from rig import TRANSPORTS, Rig
+
+MIB = 1 << 20
+BULK = 256 * MIB
+# JAX workloads, and the calls in one sample.
+WORKLOADS = {
+    "mlp_step": 40,
+    "transformer": 6,
+    "convolutions": 10,
+    "matmul": 10,
+    "scalar_loop": 500,
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    """Samples in seconds per unit. Those with equal keys are measured once."""
+
+    name: str
+    key: tuple[object, ...]
+    measure: Callable[[], Samples] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    work: str
+    subject: Series
+    reference: Series
+    # "s" compares times, so lower is better. "/s" and "B/s" compare rates, so higher is.
+    unit: str
+    target: float | None = None
+    statistic: str = "median"
+
+
+def all_rows(rig: Rig) -> Iterator[Row]:
+    for transport in TRANSPORTS:
+        yield from launch_rows(rig, transport)
+        yield from channel_rows(rig, transport)
+        yield from transfer_rows(rig, transport)
+        yield from jax_rows(rig, transport)
+    yield from peer_rows(rig)
+    yield from cache_rows(rig)
+    yield from growth_rows(rig)
+
+
+def client(rig: Rig, transport: str, name: str, *arguments: object, label: str = "C++") -> Series:
+    key = ("client", transport, name, *arguments)
+    return Series(label, key, lambda: rig.client.ask(name, rig.daemon(transport), *arguments))
+
+
+def bare(rig: Rig, transport: str, name: str, count: int, label: str = "bare gRPC") -> Series:
+    key = ("bare", transport, name)
+    return Series(label, key, lambda: rig.bare.ask(name, rig.bare_server[transport], count))
+
+
+def jax(rig: Rig, transport: str, platform: str, name: str, *arguments: object) -> Series:
+    label = "JAX" if platform == "yonder" else "local JAX"
+    key = ("jax", transport, platform, name, *arguments)
+    return Series(label, key, lambda: rig.jax(transport).ask(name, platform, *arguments))
+
+
+def peer(rig: Rig, name: str, count: int) -> Series:
+    def measure() -> Samples:
+        return rig.tensorflow.ask(name, count) if rig.tensorflow else []
+
+    return Series("TensorFlow", ("peer", name), measure)
+
+
+def chain(
+    rig: Rig, transport: str, depth: int = 10_000, sessions: int = 1, handles: int = 1000
+) -> Series:
+    return client(rig, transport, "chain", 100_000, depth, sessions, handles)
+
+
+def ping(rig: Rig, transport: str) -> Series:
+    return bare(rig, transport, "ping", 2000, "gRPC ping-pong")
+
+
+def launch_rows(rig: Rig, transport: str) -> Iterator[Row]:
+    read = client(rig, transport, "launch_and_read", 2000)
+    yield Row("launch", f"Launch and read, {transport}", read, ping(rig, transport), "s", 1.25)
+    local = Series("XLA in-process", ("xla",), lambda: rig.xla.ask("chain", 100_000))
+    yield Row("launch", f"Chained launches, {transport}", chain(rig, transport), local, "/s", 0.25)
+
+    def loaded_launch() -> Samples:
+        return rig.under_load(transport, rig.client, "launch_and_read", rig.daemon(transport), 1000)
+
+    def loaded_ping() -> Samples:
+        return rig.under_load(transport, rig.bare, "ping", rig.bare_server[transport], 1000)
+
+    yield Row(
+        "load",
+        f"Launch and read beside an upload, p99, {transport}",
+        Series("C++", ("loaded launch", transport), loaded_launch),
+        Series("gRPC ping-pong", ("loaded ping", transport), loaded_ping),
+        "s",
+        3,
+        "p99",
+    )
+
+
+def channel_rows(rig: Rig, transport: str) -> Iterator[Row]:
+    loop = client(rig, transport, "host_loop", 2000)
+    yield Row("channel", f"Send then recv, {transport}", loop, ping(rig, transport), "s", 1.3)
+    for work, ours, theirs in (
+        ("One-way sends", "host_sends", "messages_down"),
+        ("Recvs pushed ahead", "host_pushes", "messages_up"),
+    ):
+        subject, limit = client(rig, transport, ours, 30_000), bare(rig, transport, theirs, 10_000)
+        yield Row("channel", f"{work}, {transport}", subject, limit, "/s", 1)
+
+
+def transfer_rows(rig: Rig, transport: str) -> Iterator[Row]:
+    limit, target, how = bare(rig, "raw", "raw_socket", BULK, "raw socket"), 0.7, "TCP"
+    if transport == "Unix":
+        limit = Series("memcpy", ("memcpy",), lambda: rig.bare.ask("memcpy", BULK))
+        target, how = 0.5, "shared memory"
+    for name in ("upload", "download"):
+        work, subject = f"{name.title()} of 256 MiB, {how}", client(rig, transport, name, BULK)
+        yield Row("transfer", work, subject, limit, "B/s", target)
+        yield Row("transfer", work, subject, bare(rig, transport, name, BULK), "B/s")
+
+
+def jax_rows(rig: Rig, transport: str) -> Iterator[Row]:
+    ours, local = (jax(rig, transport, platform, "chain", 20_000) for platform in ("yonder", "cpu"))
+    yield Row("jax", f"Chained jit calls, {transport}", ours, local, "s", 1.5)
+    for name, count in WORKLOADS.items():
+        ours, local = (jax(rig, transport, p, "workload", name, count) for p in ("yonder", "cpu"))
+        work = name.replace("_", " ").capitalize().replace("Mlp", "MLP")
+        yield Row("workload", f"{work}, {transport}", ours, local, "s", 1.25)
+
+
+def peer_rows(rig: Rig) -> Iterator[Row]:
+    theirs = peer(rig, "chain", 300)
+    yield Row("peer", "Chained launches, TCP", chain(rig, "TCP"), theirs, "/s", 100)
+    yield Row(
+        "peer", "Chained launches, TCP", jax(rig, "TCP", "yonder", "chain", 20_000), theirs, "/s"
+    )
+    for work, name, ours, count, unit in (
+        ("Launch and read", "launch_and_read", 2000, 200, "s"),
+        ("Upload of 256 MiB", "upload", BULK, BULK, "B/s"),
+        ("Download of 256 MiB", "download", BULK, BULK, "B/s"),
+    ):
+        for subject in client(rig, "TCP", name, ours), jax(rig, "TCP", "yonder", name, ours):
+            yield Row("peer", f"{work}, TCP", subject, peer(rig, name, count), unit)
+
+
+def cache_rows(rig: Rig) -> Iterator[Row]:
+    def first_result(label: str, source: str) -> Series:
+        return Series(label, ("first result", source), lambda: rig.first_result(source))
+
+    cold = first_result("cold", "nowhere")
+    yield Row("cache", "First result from disk", first_result("C++", "disk"), cold, "s", 0.1)
+    yield Row("cache", "First result from memory", first_result("C++", "memory"), cold, "s")
+
+
+def growth_rows(rig: Rig) -> Iterator[Row]:
+    def usual(series: Series, label: str) -> Series:
+        return Series(label, series.key, series.measure)
+
+    one = usual(chain(rig, "TCP", depth=1000), "1 session")
+    for sessions in (10, 100):
+        many = chain(rig, "TCP", depth=1000, sessions=sessions)
+        yield Row("growth", f"Launch with {sessions} sessions", many, one, "s")
+    base = chain(rig, "TCP")
+    deep, wide = chain(rig, "TCP", depth=100_000), chain(rig, "TCP", handles=10_000)
+    yield Row("growth", "Launch with 100,000 queued", deep, usual(base, "10,000 queued"), "s")
+    yield Row("growth", "Launch with 10,000 handles", wide, usual(base, "1,000 handles"), "s")
+    for name in ("upload", "download"):
+        small, large = (client(rig, "TCP", name, size) for size in (BULK, 10 * BULK))
+        yield Row("growth", f"{name.title()} of 2.5 GiB", large, usual(small, "256 MiB"), "B/s")

@@ -1,0 +1,7 @@
+# shellcheck shell=bash
+: "${root:?}"
+
+say "Building the daemon, the plugin and the probes"
+install_targets //server:yonderd //client/pjrt:libyonder_pjrt.so //benchmarks:bare_probe \
+  //benchmarks:client_probe //device/xla/baseline:xla_probe
+python "$root/benchmarks/run.py" "$@"

@@ -8,9 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "device/xla/cpu_client.h"
 #include "device/xla/cpu_rewrites.h"
-#include "device/xla/cpu_runtime.h"
 #include "device/xla/evaluator.h"
 #include "device/xla/hlo_edits.h"
+#include "device/xla/loop_check.h"
 #include "device/xla/program.h"
 #include "device/xla/shapes.h"
 #include "device/xla/source.h"
@@ -57,6 +57,14 @@ absl::Status CheckUnpartitioned(const xla::HloModule& module) {
     }
   }
   return absl::OkStatus();
+}
+
+// XLA:CPU aborts on them.
+bool HasOneBitIntegers(const xla::HloModule& module) {
+  return std::ranges::any_of(InstructionsOf(module), [](const HloInstruction* instruction) {
+    return xla::ShapeUtil::HasPrimitiveType(instruction->shape(), xla::S1) ||
+           xla::ShapeUtil::HasPrimitiveType(instruction->shape(), xla::U1);
+  });
 }
 
 // Whether a collective's shapes are those for a group of `size` devices.
@@ -149,18 +157,6 @@ void DescribeCost(const xla::HloCostAnalysis& costs, v1::ProgramDescription& des
   cost["bytes accessed"] = std::max(costs.bytes_accessed(), 0.0F);
 }
 
-// The runtime can check between a loop's thunks, but a whole program has to check for itself.
-void MakeWhole(const Strategy& strategy, xla::HloModule& module) {
-  module.clear_schedule();
-  module.mutable_config().mutable_debug_options().set_xla_cpu_use_thunk_runtime(false);
-  for (HloInstruction* loop : strategy.long_loops) {
-    HloInstruction* const check = loop->while_body()->AddInstruction(
-        HloInstruction::CreateCustomCall(xla::ShapeUtil::MakeScalarShape(xla::U8), {}, kCheckTarget,
-                                         "", xla::API_VERSION_STATUS_RETURNING));
-    xla::Cast<xla::HloCustomCallInstruction>(check)->set_custom_call_has_side_effect(true);
-  }
-}
-
 // XLA stores an unknown trip count as present but empty, and loads that as zero trips.
 void DropUnknownTripCounts(xla::cpu::ThunkSequenceProto& sequence) {
   for (xla::cpu::ThunkProto& thunk : *sequence.mutable_thunks()) {
@@ -239,9 +235,13 @@ absl::StatusOr<CpuCode> Compile(const CompileTask& task, Program& program) {
 
   CpuCode code;
   code.set_brief(strategy.brief);
+  code.set_serial(strategy.serial);
   v1::MemoryNeeds& memory = *program.description.mutable_memory();
   if (strategy.whole) {
-    MakeWhole(strategy, module);
+    module.clear_schedule();
+    module.mutable_config().mutable_debug_options().set_xla_cpu_use_thunk_runtime(false);
+    // The runtime can check between a loop's thunks, but a whole program has to check for itself.
+    for (const LongLoop& loop : strategy.long_loops) AddCancellationCheck(loop);
     YONDER_ASSIGN_OR_RETURN(const Compiled whole, CompileModule(module, /*optimised=*/true));
     YONDER_ASSIGN_OR_RETURN(*code.mutable_compiled(), Serialize(*whole.executable, memory));
   } else {
@@ -260,12 +260,17 @@ absl::StatusOr<Artifact> CompileForCpu(const CompileTask& task, std::string_view
       YONDER_RETURN_IF_ERROR(CheckUnpartitioned(*program.module));
     YONDER_RETURN_IF_ERROR(RewriteForCpu(program));
     CpuCode code;
-    if (task.job().goal() == CompileJob::EVALUATION && program.description.devices().empty()) {
+    const bool one_bit = HasOneBitIntegers(*program.module);
+    if ((one_bit || task.job().goal() == CompileJob::EVALUATION) &&
+        program.description.devices().empty()) {
       YONDER_ASSIGN_OR_RETURN(const auto module, ForEvaluator(*program.module));
       if (module.has_value()) code.set_evaluated(*module);
     }
     if (code.has_evaluated()) {
       program.description.clear_aliases();
+    } else if (one_bit) {
+      return absl::UnimplementedError(
+          "only XLA's evaluator has s1 and u1, and it cannot run this program; use pred or s8");
     } else {
       YONDER_ASSIGN_OR_RETURN(code, Compile(task, program));
     }

@@ -9,6 +9,7 @@
 #include "device/xla/shapes.h"
 #include "xla/hlo/ir/hlo_casting_utils.h"
 #include "xla/hlo/ir/hlo_instructions.h"
+#include "xla/literal_util.h"
 #include "xla/primitive_util.h"
 #include "yonder/status_macros.h"
 
@@ -16,6 +17,7 @@ namespace yonder::device {
 namespace {
 
 using xla::HloInstruction;
+using xla::HloOpcode;
 using xla::ShapeUtil;
 
 bool IsNarrow(const xla::Shape& shape) {
@@ -38,26 +40,68 @@ xla::Shape WireShape(const xla::Shape& shape) {
   return WithType(shape, IsNarrow(shape) ? xla::U8 : shape.element_type());
 }
 
-// Keeps the low bits.
-HloInstruction* Recast(HloInstruction* value, xla::PrimitiveType type) {
-  const xla::PrimitiveType from = value->shape().element_type();
-  if (from == type) return value;
-  const xla::Shape shape = WithType(value->shape(), type);
-  const bool integers =
-      xla::primitive_util::IsIntegralType(from) && xla::primitive_util::IsIntegralType(type);
-  return value->parent()->AddInstruction(integers
-                                             ? HloInstruction::CreateConvert(shape, value)
-                                             : HloInstruction::CreateBitcastConvert(shape, value));
+HloInstruction* Convert(HloInstruction* value, xla::PrimitiveType type) {
+  if (value->shape().element_type() == type) return value;
+  return value->parent()->AddInstruction(
+      HloInstruction::CreateConvert(WithType(value->shape(), type), value));
+}
+
+HloInstruction* Bitcast(HloInstruction* value, xla::PrimitiveType type) {
+  return value->parent()->AddInstruction(
+      HloInstruction::CreateBitcastConvert(WithType(value->shape(), type), value));
+}
+
+HloInstruction* Apply(HloOpcode opcode, HloInstruction* left, HloInstruction* right) {
+  return left->parent()->AddInstruction(
+      HloInstruction::CreateBinary(left->shape(), opcode, left, right));
+}
+
+// `number` has the element type of `values`.
+template <typename T>
+HloInstruction* ApplyNumber(HloOpcode opcode, HloInstruction* values, T number) {
+  xla::HloComputation& computation = *values->parent();
+  HloInstruction* const scalar = computation.AddInstruction(
+      HloInstruction::CreateConstant(xla::LiteralUtil::CreateR0(number)));
+  return Apply(
+      opcode, values,
+      computation.AddInstruction(HloInstruction::CreateBroadcast(values->shape(), scalar, {})));
+}
+
+// XLA:CPU cannot bitcast f4e2m1fn. But its bits "seem", spread out as "s00eem00", are an f8e4m3fn
+// that is this many times smaller.
+constexpr float kF4Scale = 64;
+
+HloInstruction* F4ToWire(HloInstruction* value) {
+  value = ApplyNumber(HloOpcode::kDivide, Convert(value, xla::F32), kF4Scale);
+  HloInstruction* const bits = Bitcast(Convert(value, xla::F8E4M3FN), xla::U8);
+  const auto field = [&](uint8_t mask, uint8_t shift) {
+    return ApplyNumber(HloOpcode::kShiftRightLogical, ApplyNumber(HloOpcode::kAnd, bits, mask),
+                       shift);
+  };
+  HloInstruction* const sign = field(0x80, 4);
+  return Apply(HloOpcode::kOr, sign, field(0x1c, 2));
+}
+
+HloInstruction* F4FromWire(HloInstruction* bytes) {
+  const auto field = [&](uint8_t mask, uint8_t shift) {
+    return ApplyNumber(HloOpcode::kShiftLeft, ApplyNumber(HloOpcode::kAnd, bytes, mask), shift);
+  };
+  HloInstruction* const sign = field(0x08, 4);
+  HloInstruction* const small = Bitcast(Apply(HloOpcode::kOr, sign, field(0x07, 2)), xla::F8E4M3FN);
+  return Convert(ApplyNumber(HloOpcode::kMultiply, Convert(small, xla::F32), kF4Scale),
+                 xla::F4E2M1FN);
 }
 
 HloInstruction* ToWire(HloInstruction* value) {
   if (!IsNarrow(value->shape())) return value;
-  return Recast(Recast(value, BitsOf(value->shape().element_type())), xla::U8);
+  const xla::PrimitiveType type = value->shape().element_type();
+  return type == xla::F4E2M1FN ? F4ToWire(value) : Convert(Convert(value, BitsOf(type)), xla::U8);
 }
 
 HloInstruction* FromWire(HloInstruction* bytes, const xla::Shape& shape) {
   if (!IsNarrow(shape)) return bytes;
-  return Recast(Recast(bytes, BitsOf(shape.element_type())), shape.element_type());
+  const xla::PrimitiveType type = shape.element_type();
+  return type == xla::F4E2M1FN ? F4FromWire(bytes) : Convert(Convert(bytes, BitsOf(type)), type);
 }
 
 absl::Status WidenEntry(xla::HloModule& module) {

@@ -196,12 +196,13 @@ void ShrinkToRealSize(HostMemory& memory) {
 
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(std::shared_ptr<xla::cpu::CpuExecutable> code, BufferPlan plan, bool brief,
-                std::shared_ptr<CpuRuntime> runtime)
+  CpuExecutable(std::shared_ptr<xla::cpu::CpuExecutable> code, BufferPlan plan,
+                const CpuCode& source, std::shared_ptr<CpuRuntime> runtime)
       : code_(std::move(code)),
         plan_(std::move(plan)),
-        brief_(brief),
+        brief_(source.brief()),
         runtime_(std::move(runtime)),
+        threads_(source.serial() ? runtime_->caller_only() : runtime_->shared()),
         devices_(code_->module().config().replica_count(),
                  code_->module().config().num_partitions()) {
     devices_.FillIota(0);
@@ -255,13 +256,12 @@ class CpuExecutable final : public Executable {
 
   absl::Status RunLane(const RunRequest& request, int index, Crew* crew, xla::RunId id,
                        const BufferTable& table) const {
-    const Eigen::ThreadPoolDevice& threads = brief_ ? runtime_->caller_only() : runtime_->shared();
     xla::ExecutableRunOptions options;
     options.set_run_id(id)
         .set_device_ordinal(index)
         .set_device_assignment(&devices_)
-        .set_intra_op_thread_pool(&threads);
-    Lane lane(request, index, crew, *threads.getPool());
+        .set_intra_op_thread_pool(&threads_);
+    Lane lane(request, index, crew, *threads_.getPool());
     // As on the pool's threads, so that a result does not depend on where a kernel ran.
     const tsl::port::ScopedFlushDenormal flush;
     return code_->has_thunks() ? RunThunks(options, table, lane) : RunWhole(options, table, lane);
@@ -297,6 +297,7 @@ class CpuExecutable final : public Executable {
   const BufferPlan plan_;
   const bool brief_;
   const std::shared_ptr<CpuRuntime> runtime_;
+  const Eigen::ThreadPoolDevice& threads_;
   xla::DeviceAssignment devices_;
 };
 
@@ -317,7 +318,7 @@ absl::StatusOr<std::unique_ptr<Executable>> LoadCpuExecutable(
   executable->set_hlo_proto(nullptr);
   if (executable->has_thunks()) YONDER_RETURN_IF_ERROR(AdaptToLanes(executable->thunks()));
   YONDER_ASSIGN_OR_RETURN(BufferPlan plan, PlanBuffers(*executable, description));
-  return std::make_unique<CpuExecutable>(std::move(executable), std::move(plan), code.brief(),
+  return std::make_unique<CpuExecutable>(std::move(executable), std::move(plan), code,
                                          std::move(runtime));
 }
 

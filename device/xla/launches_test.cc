@@ -81,7 +81,8 @@ std::string RecvThenLoop(int size) {
                                        size));
 }
 
-// Halves its argument until that is zero, which a negative one never is.
+// Halves its argument until that is zero, which a negative one never is. The loop's state is a
+// bare array, which has no room for a count of steps.
 constexpr char kScalarLoop[] = R"(HloModule m
     more { ROOT r = pred[] compare(s32[] parameter(0), s32[] constant(0)), direction=NE }
     step { ROOT r = s32[] shift-right-arithmetic(s32[] parameter(0), s32[] constant(1)) }
@@ -178,6 +179,43 @@ TEST_P(Running, EndlessScalarLoopStopsWhenCancelled) {
   Launch launch(program, {{endless.get()}});
   EXPECT_THAT(Read<int32_t>(Must(program.Run({{Int(1000).get()}}))[0]), ElementsAre(0));
   EXPECT_THAT(launch.Cancel(), FailsWith(kCancelled, "enough"));
+}
+
+TEST(Cancelling, StopsNestedLoopsThatAreCompiledWhole) {
+  const Loaded program(R"(
+      func.func @main(%inner: tensor<i64>, %outer: tensor<i64>) -> tensor<i64> {
+        %zero = stablehlo.constant dense<0> : tensor<i64>
+        %one = stablehlo.constant dense<1> : tensor<i64>
+        %r:2 = stablehlo.while(%i = %zero, %x = %one) : tensor<i64>, tensor<i64>
+        cond {
+          %more = stablehlo.compare LT, %i, %outer : (tensor<i64>, tensor<i64>) -> tensor<i1>
+          stablehlo.return %more : tensor<i1>
+        } do {
+          %s:2 = stablehlo.while(%j = %zero, %y = %x) : tensor<i64>, tensor<i64>
+          cond {
+            %more = stablehlo.compare LT, %j, %inner : (tensor<i64>, tensor<i64>) -> tensor<i1>
+            stablehlo.return %more : tensor<i1>
+          } do {
+            %k = stablehlo.add %j, %one : tensor<i64>
+            %z = stablehlo.add %y, %j : tensor<i64>
+            stablehlo.return %k, %z : tensor<i64>, tensor<i64>
+          }
+          %k = stablehlo.add %i, %one : tensor<i64>
+          stablehlo.return %k, %s#1 : tensor<i64>, tensor<i64>
+        }
+        return %r#1 : tensor<i64>
+      })");
+  const auto count = [](int64_t n) {
+    return UploadBytes({ElementType::kS64}, BytesOf<int64_t>({n}));
+  };
+  const auto few = count(3);
+  const auto endless = count(int64_t{1} << 62);
+  Launch long_inner(program, {{endless.get()}, {few.get()}});
+  Launch long_outer(program, {{few.get()}, {endless.get()}});
+  EXPECT_THAT(Read<int64_t>(Must(program.Run({{count(5000).get()}, {few.get()}}))[0]),
+              ElementsAre(1 + 3 * (4999 * 5000 / 2)));
+  EXPECT_THAT(long_inner.Cancel(), FailsWith(kCancelled, "enough"));
+  EXPECT_THAT(long_outer.Cancel(), FailsWith(kCancelled, "enough"));
 }
 
 TEST(Sharing, ParkedLaunchesAndEndlessLoopsStarveNoOther) {

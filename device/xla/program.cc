@@ -134,7 +134,7 @@ absl::Status AddAliases(const v1::CompileOptions& options, const Program& progra
                        outputs, " outputs"));
     }
     const auto found = std::ranges::find(program.parameters, static_cast<int>(alias.parameter()));
-    if (found == program.parameters.end()) continue;
+    if (found == program.parameters.end() || description.parameters(*found).constant()) continue;
     donations.aliases.push_back({.parameter = static_cast<int>(found - program.parameters.begin()),
                                  .output = static_cast<int>(alias.output())});
   }

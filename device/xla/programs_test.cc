@@ -131,7 +131,7 @@ TEST_P(Computing, NarrowTypesAreOnePerByteInTheLowBits) {
            {kU2, {0x03, 0x02, 0x01}, {3, 2, 1}},
            {kS1, {0x01, 0x00, 0x01}, {-1, 0, -1}},
            {kU1, {0x01, 0x00, 0x01}, {1, 0, 1}},
-           {kF4E2M1FN, {0x0a, 0x01, 0x07}, {-1, 0.5, 6}},
+           {kF4E2M1FN, {0x08, 0x09, 0x07}, {-0.0, -0.5, 6}},
        }) {
     SCOPED_TRACE(NameOf(type));
     const Loaded program(absl::Substitute(R"(HloModule m

@@ -188,7 +188,8 @@ struct Diagnostic {
   std::string_view message;
 };
 
-// The first line like `-:3:7: error: why` or `loc("-":3:7): error: why`, or else the first line.
+// The first line like `loc("-":3:7): error: why` or `was parsing 3:7: error: why`, or else the
+// first line.
 Diagnostic FirstError(std::string_view text) {
   constexpr std::string_view kMarker = "error: ";
   const size_t marker = text.find(kMarker);
@@ -196,6 +197,10 @@ Diagnostic FirstError(std::string_view text) {
   Diagnostic diagnostic;
   diagnostic.message = text.substr(marker + kMarker.size());
   diagnostic.message = diagnostic.message.substr(0, diagnostic.message.find('\n'));
+  // HLO's parser goes on to list what it tried.
+  if (diagnostic.message.ends_with(':') && text.find(kMarker, marker + 1) != kNowhere) {
+    return FirstError(text.substr(marker + kMarker.size()));
+  }
 
   std::string_view head = text.substr(0, marker);
   head.remove_prefix(head.rfind('\n') + 1);
@@ -204,10 +209,10 @@ Diagnostic FirstError(std::string_view text) {
   int line = 0;
   int column = 0;
   if (parts.size() >= 2 && absl::SimpleAtoi(parts[parts.size() - 2], &line) &&
-      absl::SimpleAtoi(parts.back(), &column)) {
+      absl::SimpleAtoi(parts.back(), &column) && line > 0) {
     // Any other file is the one that the program was exported from.
     const std::string_view file = parts.size() > 2 ? parts[parts.size() - 3] : "-";
-    const bool own = file == "-" || file == "loc(\"-\"";
+    const bool own = file == "-" || file == "parsing" || file == "loc(\"-\"";
     diagnostic.place = own ? absl::StrCat("line ", line, ", column ", column, ": ")
                            : absl::StrCat(absl::StripPrefix(file, "loc("), ", line ", line, ": ");
   }

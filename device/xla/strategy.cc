@@ -1,7 +1,9 @@
 #include "device/xla/strategy.h"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "xla/hlo/ir/hlo_computation.h"
@@ -21,8 +23,14 @@ constexpr double kWorkPerDispatch = 50;
 
 // Less than it costs to wake a thread.
 constexpr double kMaxBriefWork = 20e3;
+// An operation below this ends before other threads would have woken to share it.
+constexpr double kMaxSerialWork = 100e3;
+// How much faster than other kernels Eigen's products do their arithmetic.
+constexpr double kProductSpeedup = 16;
 // A tenth of the second within which a cancelled launch ends.
 constexpr double kMaxUncheckedWork = 100e6;
+// A thousand times what a check costs.
+constexpr double kWorkBetweenChecks = 10e3;
 // Large operations are slower in a program that is compiled whole. Above this mean, that outweighs
 // the dispatches saved.
 constexpr double kMaxWholeWorkPerOperation = 500;
@@ -96,7 +104,8 @@ class Survey {
   bool has_loops = false;
   bool has_loops_in_kernels = false;
   bool needs_runtime = false;
-  std::vector<HloInstruction*> long_loops;
+  double largest_work = 0;
+  std::vector<LongLoop> long_loops;
 
  private:
   absl::StatusOr<Effort> Visit(HloInstruction* instruction, bool in_kernel) {
@@ -113,14 +122,13 @@ class Survey {
     needs_runtime |= NeedsRuntime(*instruction);
     if (in_kernel) return Effort();  // The kernel's own cost covers it.
     // XLA gives -1 for what it cannot estimate.
-    const auto known = [](int64_t count) {
-      return static_cast<double>(std::max<int64_t>(count, 0));
-    };
-    return Effort{
-        .operations = 1,
-        .work = known(costs_.flop_count(*instruction)) +
-                known(costs_.transcendental_count(*instruction)) * kWorkPerTranscendental +
-                known(costs_.bytes_accessed(*instruction)) * kWorkPerByte};
+    const auto known = [](int64_t count) { return std::max(static_cast<double>(count), 0.0); };
+    const double flops = known(costs_.flop_count(*instruction));
+    const double rest = known(costs_.transcendental_count(*instruction)) * kWorkPerTranscendental +
+                        known(costs_.bytes_accessed(*instruction)) * kWorkPerByte;
+    const bool product = opcode == HloOpcode::kDot || opcode == HloOpcode::kConvolution;
+    largest_work = std::max(largest_work, (product ? flops / kProductSpeedup : flops) + rest);
+    return Effort{.operations = 1, .work = flops + rest};
   }
 
   absl::StatusOr<Effort> VisitLoop(HloInstruction* loop, const Effort& step, bool in_kernel) {
@@ -135,7 +143,11 @@ class Survey {
           "cancelled; give it a small, constant trip count"));
     }
     (in_kernel ? has_loops_in_kernels : has_loops) = true;
-    if (is_long) long_loops.push_back(loop);
+    if (is_long) {
+      // A step of unknown length is a loop, whose own count of steps starts again each time.
+      const double steps = step.bounded ? kWorkBetweenChecks / (step.work + 1) : 1;
+      long_loops.push_back({loop, std::bit_floor(static_cast<uint32_t>(std::max(steps, 1.0)))});
+    }
     return effort;
   }
 
@@ -155,6 +167,7 @@ absl::StatusOr<Strategy> ChooseStrategy(const xla::HloModule& module,
   return Strategy{
       .brief = self_contained && effort.bounded &&
                effort.work + effort.operations * kWorkPerDispatch <= kMaxBriefWork,
+      .serial = survey.largest_work <= kMaxSerialWork,
       .whole = self_contained && survey.has_loops &&
                effort.work <= effort.operations * kMaxWholeWorkPerOperation &&
                module.instruction_count() <= kMaxWholeInstructions,

@@ -1,6 +1,7 @@
 #ifndef YONDER_DEVICE_XLA_STRATEGY_H_
 #define YONDER_DEVICE_XLA_STRATEGY_H_
 
+#include <cstdint>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -9,15 +10,23 @@
 
 namespace yonder::device {
 
+// A loop that may run long enough to need a check for cancellation.
+struct LongLoop {
+  xla::HloInstruction* loop;
+  // How many steps may pass between checks. A power of two.
+  uint32_t period;
+};
+
 // What the structure of an optimised module says about how to run it.
 struct Strategy {
   // As in Executable.
   bool brief = false;
+  // No operation is large enough to repay handing it to the compute pool. True if `brief` is.
+  bool serial = false;
   // The program is mostly small operations in loops. XLA's default runtime dispatches each of them
   // as a thunk, so it is many times faster compiled whole, into one function.
   bool whole = false;
-  // Loops that may run long enough to need a check for cancellation.
-  std::vector<xla::HloInstruction*> long_loops;
+  std::vector<LongLoop> long_loops;
 };
 
 // `costs` has visited the entry. Fails for a loop that could be neither bounded nor cancelled.

@@ -116,6 +116,7 @@ absl::StatusOr<v1::CompileResponse> Session::Compile(v1::CompileRequest request,
   const absl::Time deadline = absl::Now() + timeout;
   v1::CompileResponse response;
   const auto compile = [&](Stub& stub, grpc::ClientContext& context) {
+    if (absl::Now() >= deadline) return grpc::Status(grpc::DEADLINE_EXCEEDED, "");
     if (deadline != absl::InfiniteFuture()) context.set_deadline(absl::ToChronoTime(deadline));
     const auto writer = stub.Compile(&context, &response);
     v1::CompileRequest message = request;

@@ -1,5 +1,7 @@
 #include "device/runtime.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "absl/log/log.h"
@@ -12,6 +14,9 @@
 
 namespace yonder::device {
 namespace {
+
+// By then an ended session's work has stopped, and the threads that ran it have left.
+constexpr absl::Duration kTrimDelay = absl::Seconds(10);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down"); }
 
@@ -107,7 +112,24 @@ absl::Status Runtime::CloseSession(const std::string& identity, const std::strin
 std::shared_ptr<Session> Runtime::Remove(const std::string& id) {
   const std::lock_guard lock(mutex_);
   auto entry = sessions_.extract(id);
-  return entry ? std::move(entry.mapped().session) : nullptr;
+  if (!entry) return nullptr;
+  TrimHeapLater();
+  return std::move(entry.mapped().session);
+}
+
+// Unasked, malloc keeps what is free in the middle of its heaps, so the daemon would stay as large
+// as it was in its busiest moment.
+void Runtime::TrimHeapLater() {
+  trim_again_ = trim_.has_value();
+  if (trim_again_) return;
+  trim_ = services_.timer.After(kTrimDelay, [this] {
+    services_.pool.Post([this] {
+      malloc_trim(0);
+      const std::lock_guard lock(mutex_);
+      trim_.reset();
+      if (trim_again_) TrimHeapLater();
+    });
+  });
 }
 
 Timer::Alarm Runtime::CheckLeaseAfter(absl::Duration delay, const std::string& id) {

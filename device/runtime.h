@@ -59,6 +59,7 @@ class Runtime {
   Timer::Alarm CheckLeaseAfter(absl::Duration delay, const std::string& id);
   void CheckLease(const std::string& id);
   std::shared_ptr<Session> Remove(const std::string& id);
+  void TrimHeapLater();  // Needs the lock.
   std::vector<std::shared_ptr<Session>> Sessions() const;
 
   const absl::Duration lease_;
@@ -68,6 +69,8 @@ class Runtime {
   absl::flat_hash_map<std::string, Entry> sessions_;
   uint64_t opened_ = 0;
   bool draining_ = false;
+  std::optional<Timer::Alarm> trim_;
+  bool trim_again_ = false;
 };
 
 }  // namespace yonder::device

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "device/execution.h"
@@ -269,12 +270,21 @@ class Launch final : public Operation {
   absl::Status PlanWrites() {
     if (!transaction_) return absl::OkStatus();
     const v1::ProgramDescription& description = program_->description;
+    std::set<uint32_t> written;
     for (size_t d = 0; d < plan_.devices.size(); ++d) {
       size_t output = d * program_->outputs.size() + description.results_size();
       for (const v1::ResourceUpdate& update : description.updates()) {
         const auto& argument =
             plan_.arguments[d * program_->parameters.size() + update.parameter()];
-        if (argument.kind == Kind::kVariable) writes_.push_back({argument.index, output});
+        if (argument.kind == Kind::kVariable) {
+          // The function was compiled for distinct resources, so one write would be lost.
+          if (!written.insert(argument.index).second) {
+            return absl::InvalidArgumentError(absl::StrCat(
+                "argument ", update.parameter(),
+                " is the same variable as an earlier one, and the function writes to both"));
+          }
+          writes_.push_back({argument.index, output});
+        }
         ++output;
       }
     }

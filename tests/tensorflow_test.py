@@ -199,6 +199,12 @@ class TestFunctions:
         message = yonder.error("run", *yonder.function(lambda: variable + 1), "var:nothing")
         assert "argument 0" in message and "not initialised" in message
 
+    def test_one_variable_cannot_be_two_resources_that_are_written(self, yonder):
+        first, second = tf.Variable(0.0), tf.Variable(0.0)
+        yonder.assign("v", f32(0))
+        program = yonder.function(lambda: first.assign_add(1) + second.assign_add(10))
+        assert "same variable" in yonder.error("run", *program, "var:v", "var:v")
+
     def test_a_result_whose_size_depends_on_values_has_its_real_size(self, yonder):
         program = yonder.function(lambda x: tf.boolean_mask(x, x > 0), VECTOR)
         assert_close(yonder.run(*program, f32(1, -2, 3, -4)), f32(1, 3))
@@ -280,6 +286,24 @@ class TestOutsideCompilation:
         assert_close(yonder.run(*yonder.function(count, SCALAR), f32(5), feeds=feeds), f32(7))
         assert yonder.sent() == [("seen_dtoh_0", 5), ("seen_dtoh_0", 6)]
 
+    def test_host_computations_follow_the_ancestors_that_they_name(self, yonder):
+        def node(name, *ancestors):
+            attributes = {name: {"list": {}} for name in ("Toutputs", "shapes")} | {
+                "key": {"s": name.encode()},
+                "Tinputs": {"list": {"type": ["DT_FLOAT"]}},
+                "ancestors": {"list": {"s": ancestors}},
+                "shape_inference_graph": {"func": {}},
+            }
+            return {"name": name, "op": "XlaHostCompute", "input": ["x"], "attr": attributes}
+
+        signature = {"name": "F", "input_arg": [{"name": "x", "type": "DT_FLOAT"}]}
+        nodes = [node("a", b"c"), node("b"), node("c", b"b")]
+        library = function_pb2.FunctionDefLibrary(
+            function=[{"signature": signature, "node_def": nodes}]
+        )
+        yonder.run(library.SerializeToString(), "--function", "F", f32(1))
+        assert [name[0] for name, _ in yonder.sent()] == ["b", "c", "a"]
+
     def test_a_recv_needs_a_known_shape(self, yonder):
         program = yonder.function(lambda: example.host_compute("open", [], [VECTOR]))
         assert "fully known shape" in yonder.error("run", *program)
@@ -355,6 +379,11 @@ class TestSingleOps:
             (["Cast", MATRIX], "the attribute DstT (type) is required"),
             (["Neg", MATRIX, "--attr", "fast=true"], 'no attribute "fast"; the op has T'),
             (["LeakyRelu", MATRIX, "--attr", "alpha=low"], "alpha: it takes values of type float"),
+            (["Unpack", MATRIX, "--attr", "num=1000000000"], "more than 65536 results"),
+            (
+                ["TruncatedNormal", i32([2]), "--attr", "dtype=f16"],
+                "with T=DT_INT32, dtype=DT_HALF",
+            ),
             (["Reshape", MATRIX, i32(4, 4)], "requested shape has 16"),
         ],
     )
@@ -384,6 +413,15 @@ class TestPolymorphicStableHlo:
         assert re.search(r"0 f32\[\D+1?,3\] 1 f32", yonder.inspect(program))
         for x in (MATRIX, np.tile(MATRIX, (3, 1))):
             assert_close(yonder.run(program, x, x[:, 0]), center(x, x[:, 0]))
+
+    def test_loops_random_numbers_and_composite_ops_match_jax(self, yonder):
+        def mixed(x):
+            scanned = jax.lax.scan(lambda total, row: (total + row, jnp.sin(total)), x[0], x)
+            noise = jax.random.normal(jax.random.key(0), x.shape)
+            return *scanned, noise, jax.scipy.special.erf(x), *jax.lax.top_k(x.ravel(), 2)
+
+        program = export(mixed, "b, 3").mlir_module().encode()
+        assert_close(yonder.run(program, MATRIX), mixed(MATRIX))
 
     def test_a_shape_assertion_gives_its_own_message(self, yonder):
         program = export(center, "b, 3", "b").mlir_module_serialized

@@ -164,9 +164,9 @@ class PluginBackend final : public Backend {
   }
 
   absl::Status TooSlow() const {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the plugin's compiler went over the limit compile_time, which is ",
-                     absl::FormatDuration(compile_time_)));
+    return absl::ResourceExhaustedError(absl::StrCat("the plugin's compiler spent more than ",
+                                                     compile_time_,
+                                                     " on this program (limit compile_seconds)"));
   }
 
   // The evaluator takes the same program on every backend.

@@ -53,9 +53,17 @@ absl::Status Tidy(const absl::Status& status) {
         absl::StrCat(text.substr(0, text.find('.')),
                      " is a variable that is not initialised, and the function reads it"));
   }
+  constexpr std::string_view kRequested = "Requested Attributes: ";
+  if (const size_t at = text.find(kRequested); at != std::string_view::npos) {
+    const std::string_view op = text.substr(text.find('\'') + 1);
+    const std::string_view attributes = text.substr(at + kRequested.size());
+    return absl::UnimplementedError(absl::StrCat("XLA cannot compile the op ",
+                                                 op.substr(0, op.find('\'')), " with ",
+                                                 attributes.substr(0, attributes.find(')'))));
+  }
   for (const std::string_view tail :
        {"\n\tLocal lookup failed", "\n\nStack trace for op", "\n\t [[", "\n\nThe op is created",
-        "\nThis error might be", "\n\nThis error means"}) {
+        "\nThis error might be", "\n\nXLA compilation requires"}) {
     text = text.substr(0, text.find(tail));
   }
   std::string message = absl::StrReplaceAll(text, {{"{{node ", "node "}, {"}}", ""}, {"\n", " "}});
@@ -267,6 +275,16 @@ absl::StatusOr<xla::XlaComputation> BuildEntry(const tf::XlaCompilationResult& c
   return builder.Build(xla::Tuple(&builder, outputs));
 }
 
+// A library has no source lines, and those that tf2xla makes up would show in errors.
+void ForgetSourceLines(xla::HloModuleProto& module) {
+  for (xla::HloComputationProto& computation : *module.mutable_computations()) {
+    for (xla::HloInstructionProto& instruction : *computation.mutable_instructions()) {
+      instruction.mutable_metadata()->clear_source_file();
+      instruction.mutable_metadata()->clear_source_line();
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Lowered> LowerFunction(const CompileJob& job, std::string_view library,
@@ -284,8 +302,8 @@ absl::StatusOr<Lowered> LowerFunction(const CompileJob& job, std::string_view li
   // This must be a copy, which gives the maps TensorFlow's own hashes: see exports.lds.
   YONDER_RETURN_IF_ERROR(Tidy(functions.AddLibrary(tf::FunctionDefLibrary(proto))));
   YONDER_ASSIGN_OR_RETURN(name, FindEntry(functions, name));
+  LowerableOps();  // Registers the kernels, which even a function with no ops needs.
   std::map<std::string, bool> finished;
-  LowerableOps();
   YONDER_RETURN_IF_ERROR(CheckLowerable(functions, name, finished));
 
   Lowered lowered;
@@ -314,10 +332,11 @@ absl::StatusOr<Lowered> LowerFunction(const CompileJob& job, std::string_view li
   }
   tf::XlaCompilationResult compiled;
   YONDER_RETURN_IF_ERROR(Tidy(compiler.CompileFunction({}, entry, arguments, &compiled)));
-  YONDER_ASSIGN_OR_RETURN(const xla::XlaComputation computation,
+  YONDER_ASSIGN_OR_RETURN(xla::XlaComputation computation,
                           BuildEntry(compiled, job.alias_updates(), description));
   YONDER_RETURN_IF_ERROR(
       BindOutputs(computation.proto().host_program_shape().result(), description));
+  ForgetSourceLines(*computation.mutable_proto());
   lowered.module = computation.proto().SerializeAsString();
   return lowered;
 }

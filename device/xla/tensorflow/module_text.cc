@@ -72,6 +72,27 @@ std::string DenseLiteral(const v1::Tensor& tensor) {
 
 }  // namespace
 
+std::string DecomposeComposites(std::string_view text) {
+  // %results = stablehlo.composite "name" %operands {..., decomposition = @function, ...} : types
+  constexpr std::string_view kComposite = " stablehlo.composite \"";
+  std::string decomposed;
+  for (size_t at = text.find(kComposite); at != kNone; at = text.find(kComposite)) {
+    decomposed += text.substr(0, at);
+    text.remove_prefix(at + kComposite.size());
+    text.remove_prefix(text.find('"') + 1);
+    const std::string_view operands = TakeUntil(text, "{");
+    absl::ConsumePrefix(&text, "{");
+    std::string_view attributes = TakeUntil(text, "}");
+    absl::ConsumePrefix(&text, "}");
+    while (!attributes.empty() && !absl::ConsumePrefix(&attributes, "decomposition = ")) {
+      TakeUntil(attributes, ",");
+      attributes.remove_prefix(std::min<size_t>(attributes.size(), 2));
+    }
+    absl::StrAppend(&decomposed, " func.call ", TakeUntil(attributes, ","), "(", operands, ")");
+  }
+  return decomposed.append(text);
+}
+
 absl::StatusOr<ModuleText::Value> ModuleText::ReadValue(std::string_view text, v1::Shape* shape) {
   Value value;
   if (text.starts_with('%')) {

@@ -1,4 +1,4 @@
-// Reads and rewrites the signature of `@main` in a StableHLO module.
+// Edits of a StableHLO module that prepare it for shape refinement.
 #ifndef YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_
 #define YONDER_DEVICE_XLA_TENSORFLOW_MODULE_TEXT_H_
 
@@ -50,6 +50,10 @@ class ModuleText {
   std::vector<Value> parameters_;
   v1::ProgramDescription description_;
 };
+
+// Turns each `stablehlo.composite` into a call of its decomposition, which unlike the composite can
+// have its shapes refined. JAX writes `erf` and `top_k` as composites.
+std::string DecomposeComposites(std::string_view text);
 
 }  // namespace yonder::device
 

@@ -28,6 +28,9 @@ namespace {
 namespace tf = ::tensorflow;
 using ArgDef = tf::OpDef::ArgDef;
 
+// An attribute can ask for any number, and TensorFlow allocates for each.
+constexpr int64_t kMostOutputs = int64_t{1} << 16;
+
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
@@ -285,6 +288,10 @@ class OpNode {
       }
       return Invalid(attribute.name(), " is ", TypeName(value.type()), ", but must be one of ",
                      absl::StrJoin(allowed, ", "));
+    }
+    for (const ArgDef& group : definition_.output_arg()) {
+      if (*Length(group) <= kMostOutputs) continue;
+      return Invalid(LengthAttribute(group), " asks for more than ", kMostOutputs, " results");
     }
     return absl::OkStatus();
   }

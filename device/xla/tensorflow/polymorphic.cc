@@ -39,7 +39,7 @@ absl::StatusOr<mlir::ModuleOp> Parse(std::string_view source) {
 
 absl::StatusOr<std::string> Print(std::string_view source) {
   YONDER_ASSIGN_OR_RETURN(const mlir::ModuleOp module, Parse(source));
-  return tensorflow::SerializeMlirModule(module);
+  return DecomposeComposites(tensorflow::SerializeMlirModule(module));
 }
 
 absl::StatusOr<mlir::ModuleOp> Refine(std::string_view source) {

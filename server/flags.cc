@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "device/limits.h"
 #include "proto/wire.h"
 #include "server/machine.h"
@@ -19,7 +20,7 @@ namespace {
 
 constexpr int kWrongUsage = 2;
 constexpr int kMaxDevices = 256;
-constexpr int kMaxThreads = 4096;
+constexpr int kMaxThreads = 256;
 constexpr double kYearSeconds = 365.0 * 24 * 3600;
 
 // Takes 4096, 64KiB, 1.5G and the like, in powers of 1024.
@@ -150,7 +151,9 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    std::cerr << "yonderd: " << error.what() << " (see yonderd --help)\n";
+    // Some of CLI11's messages start with the program's name already.
+    std::cerr << "yonderd: " << absl::StripPrefix(error.what(), "yonderd: ")
+              << " (see yonderd --help)\n";
     return kWrongUsage;
   }
 

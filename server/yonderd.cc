@@ -52,6 +52,12 @@ absl::Status CheckExposure(const Flags& flags, const Access& access) {
                      " is beyond loopback: give --tls-cert and --tls-key with --token-file or "
                      "--tls-client-ca, or else --insecure"));
   }
+  if (flags.metrics.empty()) return absl::OkStatus();
+  YONDER_ASSIGN_OR_RETURN(const bool local_metrics, IsLocalAddress(flags.metrics));
+  if (!local_metrics && !flags.insecure) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        flags.metrics, " is beyond loopback, and metrics are plain HTTP: that takes --insecure"));
+  }
   return absl::OkStatus();
 }
 
@@ -96,7 +102,6 @@ absl::Status Serve(const Flags& flags) {
 
   std::unique_ptr<MetricsEndpoint> metrics;
   if (!flags.metrics.empty()) {
-    YONDER_RETURN_IF_ERROR(IsLocalAddress(flags.metrics).status());
     YONDER_ASSIGN_OR_RETURN(
         metrics, MetricsEndpoint::Start(flags.metrics, [&] { return runtime.GetStats(); }));
   }

@@ -24,9 +24,10 @@ say "Exporting the model's programs from JAX"
 python "$root/examples/language_model/export.py" "$scratch"
 
 say "Starting a daemon"
-exec {output}< <(exec yonderd --listen "unix:$scratch/socket" --no-cache --drain 0 2>"$scratch/log")
+mkfifo "$scratch/output"
+yonderd --listen "unix:$scratch/socket" --no-cache --drain 0 >"$scratch/output" 2>"$scratch/log" &
 daemon=$!
-read -r -t 120 -u "$output" _ _ address || die "the daemon did not start: $(cat "$scratch/log")"
+read -r -t 120 _ _ address <"$scratch/output" || die "the daemon did not start: $(cat "$scratch/log")"
 
 # Settings meant for another daemon do not apply to this one.
 unset "${!YONDER_@}"

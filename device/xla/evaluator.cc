@@ -46,6 +46,13 @@ bool CanEvaluate(const HloInstruction* instruction) {
   switch (instruction->opcode()) {
     case HloOpcode::kCustomCall:
       return instruction->IsCustomCall(kSendTarget) || instruction->IsCustomCall(kRecvTarget);
+    case HloOpcode::kExpm1:
+    case HloOpcode::kLog1p:
+    case HloOpcode::kTan:
+      return !xla::ShapeUtil::ElementIsComplex(instruction->shape());
+    case HloOpcode::kFft:
+      return instruction->shape().element_type() == xla::F32 ||
+             instruction->shape().element_type() == xla::C64;
     case HloOpcode::kDomain:
     case HloOpcode::kDynamicReshape:
     case HloOpcode::kGetDimensionSize:

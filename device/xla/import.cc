@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -198,6 +199,27 @@ absl::Status CheckInstruction(HloInstruction* instruction, const CompileTask& ta
   return absl::OkStatus();
 }
 
+// A collective's id only has to be present. Newer exporters give all of them the same one, which
+// this XLA refuses.
+void RenumberCollectives(xla::HloModule& module) {
+  std::set<int64_t> host_ids;
+  std::vector<HloInstruction*> collectives;
+  for (HloInstruction* instruction : InstructionsOf(module)) {
+    const auto* const channel = xla::DynCast<xla::HloChannelInstruction>(instruction);
+    if (channel == nullptr || !channel->channel_id().has_value()) continue;
+    if (xla::DynCast<xla::HloSendRecvInstruction>(instruction) != nullptr) {
+      host_ids.insert(*channel->channel_id());
+    } else {
+      collectives.push_back(instruction);
+    }
+  }
+  int64_t id = 1;
+  for (HloInstruction* collective : collectives) {
+    while (host_ids.contains(id)) ++id;
+    collective->set_channel_id(id++);
+  }
+}
+
 absl::Status CheckNesting(const xla::HloModule& module, int max_nesting) {
   absl::flat_hash_map<const xla::HloComputation*, int> depths;
   for (const xla::HloComputation* computation : module.MakeComputationPostOrder()) {
@@ -230,6 +252,8 @@ absl::StatusOr<std::unique_ptr<xla::HloModule>> Import(const Source& source,
       return absl::Status(status.code(), absl::StrCat(place, status.message()));
     }
   }
+
+  RenumberCollectives(*module);
 
   // The verifier checks collectives against these.
   YONDER_ASSIGN_OR_RETURN(const Topology topology, TopologyOf(task.job().options()));

@@ -1,5 +1,6 @@
 #include "device/xla/lane.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -59,6 +60,32 @@ class LoopBodyThunk final : public Thunk {
  private:
   ThunkExecutor body_;
 };
+
+// Lets a launch stop between large operations, however long its program or a loop's step is.
+class StoppableThunk final : public Thunk {
+ public:
+  explicit StoppableThunk(std::unique_ptr<Thunk> original)
+      : Thunk(original->kind(), original->info()), original_(std::move(original)) {}
+
+  Event Execute(const ExecuteParams& params) override {
+    const Lane& lane = LaneOf(params);
+    if (lane.stopped()) return lane.stop_reason();
+    return original_->Execute(params);
+  }
+
+  BufferUses buffer_uses() const override { return original_->buffer_uses(); }
+  ResourceUses resource_uses() const override { return original_->resource_uses(); }
+
+ private:
+  std::unique_ptr<Thunk> original_;
+};
+
+bool IsLarge(const Thunk& thunk) {
+  constexpr int64_t kLargeBytes = 64 << 10;
+  return std::ranges::any_of(thunk.buffer_uses(), [](const xla::BufferUse& use) {
+    return use.slice().size() >= kLargeBytes;
+  });
+}
 
 // Stands in for a thunk that waits for something outside its device.
 //
@@ -198,6 +225,7 @@ class Adapter {
         thunk = std::make_unique<CollectiveThunk>(std::move(thunk), order_);
         return true;
       default:
+        if (IsLarge(*thunk)) thunk = std::make_unique<StoppableThunk>(std::move(thunk));
         return false;
     }
   }

@@ -26,7 +26,8 @@ namespace yonder::device {
 // The thread that makes a lane is its home. After a kernel that ran in parallel, XLA continues a
 // program on whichever thread of the compute pool finished last. That is quick, but the pool is
 // everyone's, so a lane goes home for whatever waits or may never end: host transfers, collectives,
-// and loops that have been away for a time slice. The kernel then shares the cores among them.
+// and loops that have been away for a time slice. The operating system then shares the cores among
+// them.
 class Lane final : public xla::cpu::Thunk::TaskRunner {
  public:
   using Event = tsl::AsyncValueRef<xla::cpu::Thunk::ExecuteEvent>;
@@ -79,7 +80,7 @@ class Lane final : public xla::cpu::Thunk::TaskRunner {
 };
 
 // Makes loaded thunks fit to run on a Lane, which must then be their task runner:
-// - loops stop when the lane does, and yield as it asks;
+// - loops and large operations stop when the lane does, and loops yield as it asks;
 // - the custom calls of host_transfer.h become transfers;
 // - transfers and collectives run at home, one at a time, in the order of XLA's schedule.
 absl::Status AdaptToLanes(xla::cpu::ThunkExecutor& thunks);

@@ -181,6 +181,13 @@ TEST_P(Running, EndlessScalarLoopStopsWhenCancelled) {
   EXPECT_THAT(launch.Cancel(), FailsWith(kCancelled, "enough"));
 }
 
+TEST(Cancelling, StopsBeforeALargeOperation) {
+  const Loaded program("HloModule m ENTRY main { ROOT r = f32[100000] iota(), iota_dimension=0 }");
+  Cancellation cancellation;
+  cancellation.Cancel(absl::CancelledError("enough"));
+  EXPECT_THAT(program.Run({}, nullptr, cancellation), FailsWith(kCancelled, "enough"));
+}
+
 TEST(Cancelling, StopsNestedLoopsThatAreCompiledWhole) {
   const Loaded program(R"(
       func.func @main(%inner: tensor<i64>, %outer: tensor<i64>) -> tensor<i64> {
@@ -284,6 +291,21 @@ TEST(Spanning, PartitionsAProgramAndDescribesItsShards) {
     EXPECT_EQ(launch.host.sent()[0].site.device, 3);
     EXPECT_EQ(launch.host.sent()[0].bytes, BytesOf<float>({1, 2, 3, 4}));
   }
+}
+
+TEST(Spanning, CollectivesMayShareAChannelId) {
+  const Loaded program(absl::Substitute(R"(HloModule m $0
+      ENTRY main {
+        x = f32[1] parameter(0), sharding={manual}
+        y = f32[1] all-reduce(x), channel_id=1, replica_groups={{0,1}}, use_global_device_ids=true,
+            to_apply=sum, sharding={manual}
+        ROOT r = f32[1] collective-permute(y), channel_id=1, source_target_pairs={{0,1},{1,0}},
+            sharding={manual}
+      })",
+                                        kSum),
+                       Spanning({0, 1}, 1));
+  const auto x = Floats({2});
+  EXPECT_THAT(Read<float>(Must(program.Run({{x.get()}, {x.get()}}))[1]), ElementsAre(4));
 }
 
 TEST(Spanning, FailureOnOneDeviceEndsTheLaunchAndSparesTheNext) {

@@ -209,6 +209,12 @@ TEST_P(Computing, ExpandsTheCustomCallsThatStandForOperations) {
   EXPECT_FLOAT_EQ(std::abs(Read<float>(outputs[2])[0]), 5);
 }
 
+TEST_P(Computing, OperationThatTheEvaluatorLacksIsCompiled) {
+  const Loaded program("HloModule m ENTRY main { ROOT r = c64[] tan(c64[] parameter(0)) }", Job());
+  const auto x = UploadBytes({kC64}, BytesOf<float>({1, 0}));
+  EXPECT_NEAR(Read<float>(Must(program.Run({{x.get()}}))[0])[0], std::tan(1.0), 1e-5);
+}
+
 const std::byte* AddressOf(const std::unique_ptr<Memory>& memory) {
   return Must(memory->View()).bytes.data();
 }

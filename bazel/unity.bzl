@@ -7,7 +7,9 @@ compiles each file alone, which suits editors and proves that each includes what
 """
 
 def _unit_impl(ctx):
-    lines = ['#include "%s"  // NOLINT\n' % file.path for file in ctx.files.srcs]
+    # From the repository's root, which is not the build's when another workspace imports this one.
+    paths = [file.path.removeprefix(ctx.label.workspace_root + "/") for file in ctx.files.srcs]
+    lines = ['#include "%s"  // NOLINT\n' % path for path in paths]
     ctx.actions.write(ctx.outputs.out, "".join(lines))
 
 _unit = rule(

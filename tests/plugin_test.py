@@ -70,7 +70,8 @@ ENTRY main {
   first = u8[3] get-tuple-element(pair), index=0
   second = f32[2,0] get-tuple-element(pair), index=1
   swapped = (f32[2,0], u8[3]) tuple(second, first)
-  send = ((f32[2,0], u8[3]), u32[], token[]) send(swapped, token1), channel_id=8, is_host_transfer=true
+  send = ((f32[2,0], u8[3]), u32[], token[]) send(swapped, token1),
+    channel_id=8, is_host_transfer=true
   ROOT sent = token[] send-done(send), channel_id=8, is_host_transfer=true
 }
 """
@@ -123,7 +124,8 @@ def test_sharded_programs_and_donation_work_from_jax(daemon):
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         mesh = Mesh(jax.devices()[::-1], "d")
         x = jax.device_put(np.arange(8.0), NamedSharding(mesh, P("d")))
-        total = jax.shard_map(lambda x: jax.lax.psum(x, "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
+        specs = {"mesh": mesh, "in_specs": P("d"), "out_specs": P()}
+        total = jax.shard_map(lambda x: jax.lax.psum(x, "d"), **specs)
         print(jax.jit(total)(x), jax.jit(lambda x: x @ x)(x))
         print(jax.jit(lambda x: x + 1, donate_argnums=0)(jax.device_put(x[:2], jax.devices()[1])))
     """

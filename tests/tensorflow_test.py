@@ -445,7 +445,8 @@ class TestPolymorphicStableHlo:
 
     def test_a_constants_value_may_decide_a_shape(self, yonder):
         program = b"""
-          func.func @main(%size: tensor<1xi32>, %mask: tensor<?xi1>) -> (tensor<?xi32>, tensor<?xi1>) {
+          func.func @main(%size: tensor<1xi32>, %mask: tensor<?xi1>)
+              -> (tensor<?xi32>, tensor<?xi1>) {
             %0 = stablehlo.dynamic_iota %size, dim = 0 : (tensor<1xi32>) -> tensor<?xi32>
             return %0, %mask : tensor<?xi32>, tensor<?xi1>
           }"""
@@ -456,13 +457,15 @@ class TestPolymorphicStableHlo:
 
     def test_tokens_and_host_channels_survive_specialising(self, yonder):
         program = b"""
-          func.func @main(%t: !stablehlo.token, %x: tensor<?xf32>) -> (!stablehlo.token, tensor<?xf32>) {
+          func.func @main(%t: !stablehlo.token, %x: tensor<?xf32>)
+              -> (!stablehlo.token, tensor<?xf32>) {
             %r:2 = "stablehlo.recv"(%t) {
               channel_handle = #stablehlo.channel_handle<handle = 1, type = 3>,
               is_host_transfer = true,
               mhlo.frontend_attributes = {_xla_host_transfer_rendezvous = "tail"}
             } : (!stablehlo.token) -> (tensor<1xf32>, !stablehlo.token)
-            %y = stablehlo.concatenate %x, %r#0, dim = 0 : (tensor<?xf32>, tensor<1xf32>) -> tensor<?xf32>
+            %y = stablehlo.concatenate %x, %r#0, dim = 0
+                : (tensor<?xf32>, tensor<1xf32>) -> tensor<?xf32>
             %s = "stablehlo.send"(%y, %r#1) {
               channel_handle = #stablehlo.channel_handle<handle = 2, type = 2>,
               is_host_transfer = true

@@ -82,7 +82,7 @@ class Model:
         return loss
 
     def train(self, x: tf.Tensor, y: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-        """Trains until the host, which sees each loss, answers with a rate of 0. Returns the steps."""
+        """Trains until the host answers a loss with a rate of 0. Returns the number of steps."""
         steps = tf.constant(0)
         while rate > 0:
             loss = self.train_step(x, y, rate)

@@ -9,12 +9,8 @@
 #include "client/pjrt/event.h"
 
 PJRT_Buffer::PJRT_Buffer(PJRT_Device* device, yonder::Shape shape, yonder::Buffer buffer,
-                         bool bounded, const yonder::pjrt::Lane* token_lane)
-    : device(device),
-      shape(std::move(shape)),
-      bounded(bounded),
-      token_lane(token_lane),
-      buffer_(std::move(buffer)) {}
+                         bool bounded)
+    : device(device), shape(std::move(shape)), bounded(bounded), buffer_(std::move(buffer)) {}
 
 absl::StatusOr<yonder::Buffer> PJRT_Buffer::Get() const {
   const std::lock_guard lock(mutex_);
@@ -67,7 +63,7 @@ absl::Status CopyTo(const PJRT_Buffer& source, PJRT_Device* device, PJRT_Buffer*
   }
   YONDER_ASSIGN_OR_RETURN(const Buffer buffer, source.Get());
   copy = new PJRT_Buffer(device, source.shape, device->client->scheduler.Copy(device->id(), buffer),
-                         source.bounded, source.token_lane);
+                         source.bounded);
   return absl::OkStatus();
 }
 

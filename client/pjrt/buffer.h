@@ -10,8 +10,8 @@
 
 // A buffer on the daemon, with what PJRT asks about it without waiting. Thread-safe.
 struct PJRT_Buffer {
-  PJRT_Buffer(PJRT_Device* device, yonder::Shape shape, yonder::Buffer buffer, bool bounded = false,
-              const yonder::pjrt::Lane* token_lane = nullptr);
+  PJRT_Buffer(PJRT_Device* device, yonder::Shape shape, yonder::Buffer buffer,
+              bool bounded = false);
 
   // Fails once the buffer is deleted or donated.
   absl::StatusOr<yonder::Buffer> Get() const;
@@ -29,8 +29,6 @@ struct PJRT_Buffer {
   const yonder::Shape shape;
   // The dimensions of `shape` are upper bounds.
   const bool bounded;
-  // For a token, the lane of the launch that made it.
-  const yonder::pjrt::Lane* const token_lane;
 
  private:
   mutable std::mutex mutex_;

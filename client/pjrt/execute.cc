@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
 #include "client/pjrt/buffer.h"
 #include "client/pjrt/callbacks.h"
@@ -20,7 +19,6 @@ using ExecuteArgs = PJRT_LoadedExecutable_Execute_Args;
 
 struct Inputs {
   std::vector<Argument> arguments;
-  absl::InlinedVector<const Lane*, 2> token_lanes;
   absl::flat_hash_set<PJRT_Buffer*> donated;
 };
 
@@ -68,12 +66,7 @@ absl::Status GatherInputs(const ExecuteArgs& args, Inputs& inputs) {
   for (PJRT_Buffer* const* list : lists) {
     for (size_t i = 0; i < args.num_args; ++i) {
       YONDER_ASSIGN_OR_RETURN(Buffer buffer, list[i]->Get());
-      if (list[i]->token_lane != nullptr) {
-        // A token passes on order but not failure. JAX threads one through all ordered callbacks,
-        // so the first exception would otherwise fail every later one.
-        inputs.token_lanes.push_back(list[i]->token_lane);
-        inputs.arguments.emplace_back(Tensor());
-      } else if (is_donated(i)) {
+      if (is_donated(i)) {
         if (!inputs.donated.insert(list[i]).second) return used_twice(i);
         inputs.arguments.push_back(Donate(std::move(buffer)));
       } else {
@@ -103,21 +96,24 @@ absl::Status Execute(ExecuteArgs& args) {
     host = HandlersFor(*args.options, lane->devices, client.closing.get_token());
   }
 
-  const Launch launch = client.scheduler.Launch(*lane, inputs.token_lanes, *program,
-                                                inputs.arguments, host ? &*host : nullptr);
+  const Launch launch =
+      client.scheduler.Launch(*lane, *program, inputs.arguments, host ? &*host : nullptr);
   for (PJRT_Buffer* buffer : inputs.donated) buffer->Delete();
 
-  // A callback's launch is on no lane, so its tokens stay ordinary buffers.
-  const Lane* const token_lane = CallbackScope::Current() ? nullptr : lane;
+  // Threads may ask about their launches out of order, so a launch that can park stays out of the
+  // batches. So does one from a callback, which is not on the lane.
+  const bool batched = !host && !CallbackScope::Current();
   size_t next = 0;
   for (size_t d = 0; d < args.num_devices; ++d) {
     PJRT_Buffer** output = args.output_lists[d];
     for (const auto& result : description.results) {
       *output++ = new PJRT_Buffer(client.devices[lane->devices[d]], result.shape, launch[next++],
-                                  result.bounded,
-                                  result.shape.type == ElementType::kToken ? token_lane : nullptr);
+                                  result.bounded);
     }
-    if (args.device_complete_events) args.device_complete_events[d] = NewEvent(launch.Done());
+    if (args.device_complete_events) {
+      args.device_complete_events[d] =
+          batched ? lane->completions->NewEvent(launch.Done()) : NewEvent(launch.Done());
+    }
   }
   return absl::OkStatus();
 }

@@ -104,6 +104,11 @@ bool YonderWithdrawOffer(const void* address) {
   return client && client->offers.Take(address);
 }
 
+// See PJRT_Buffer::GetToAwait.
+YonderReply YonderCheckAwaitable(const PJRT_Buffer* buffer) {
+  return Reply([&](PJRT_Client&, std::string&) { return buffer->GetToAwait().status(); });
+}
+
 // False if a signal cut the wait short.
 bool YonderAwaitCallbacks() {
   PJRT_Client* const client = PJRT_Client::Latest();

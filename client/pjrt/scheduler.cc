@@ -36,9 +36,8 @@ Lane& Scheduler::LaneOf(const std::vector<int>& devices) {
   return lane->second;
 }
 
-yonder::Launch Scheduler::Launch(Lane& lane, std::span<const Lane* const> after,
-                                 const Executable& program, const std::vector<Argument>& arguments,
-                                 const HostChannels* host) {
+yonder::Launch Scheduler::Launch(Lane& lane, const Executable& program,
+                                 const std::vector<Argument>& arguments, const HostChannels* host) {
   // Behind its own launch, a callback's work would never run.
   if (CallbackScope* scope = CallbackScope::Current()) {
     return Enqueue(scope->StreamOf(client_, lane.devices.front()), program, arguments, host);
@@ -46,18 +45,15 @@ yonder::Launch Scheduler::Launch(Lane& lane, std::span<const Lane* const> after,
 
   std::unique_lock lock(mutex_);
   absl::InlinedVector<const Lane*, 4> followed = {nullptr, &lane};
-  const auto follow = [&](const Lane* other) {
-    if (std::ranges::find(followed, other) != followed.end()) return;
-    followed.push_back(other);
-    other->stream.Record(handover_);
-    lane.stream.Wait(handover_);
-  };
-  std::ranges::for_each(after, follow);
-
   uint64_t bytes =
       std::clamp(program.description().memory.output_bytes, kCommandBytes, kMaxResultBytes);
   for (const int id : lane.devices) {
-    follow(std::exchange(devices_[id].last_lane, &lane));
+    const Lane* const last = std::exchange(devices_[id].last_lane, &lane);
+    if (std::ranges::find(followed, last) == followed.end()) {
+      followed.push_back(last);
+      last->stream.Record(handover_);
+      lane.stream.Wait(handover_);
+    }
     bytes += std::exchange(devices_[id].uploaded_bytes, 0);
   }
 

@@ -3,12 +3,13 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "client/pjrt/backlog.h"
+#include "client/pjrt/completions.h"
 #include "yonder/client.h"
 
 namespace yonder::pjrt {
@@ -18,6 +19,7 @@ struct Lane {
   std::vector<int> devices;
   Stream stream;
   Backlog<LaunchReport> backlog;
+  std::shared_ptr<Completions> completions = std::make_shared<Completions>();
 };
 
 // Maps PJRT's implicit order onto streams.
@@ -35,8 +37,8 @@ class Scheduler {
   // Valid as long as the scheduler.
   Lane& LaneOf(const std::vector<int>& devices);
 
-  // Also follows all that is queued on the lanes in `after`. `host` may be null.
-  yonder::Launch Launch(Lane& lane, std::span<const Lane* const> after, const Executable& program,
+  // `host` may be null.
+  yonder::Launch Launch(Lane& lane, const Executable& program,
                         const std::vector<Argument>& arguments, const HostChannels* host);
 
   Buffer Upload(int device, Tensor tensor);

@@ -1,5 +1,7 @@
 """Every use of a private name of JAX's. Importing this changes nothing; `register` does."""
 
+import contextlib
+import contextvars
 import functools
 import os
 import signal
@@ -11,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import api, callback, checkify, core, debugging, dispatch, xla_bridge
+from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
@@ -28,6 +31,8 @@ _LOWERED_AS_ON_TPU = (
 
 # How long after Ctrl-C the interpreter waits for a callback that is running.
 _SECONDS_TO_EXIT = 2
+
+_in_callback = contextvars.ContextVar("in_callback", default=False)
 
 
 def register() -> None:
@@ -53,6 +58,9 @@ def _adapt_jax() -> None:
     rules[PLATFORM].update({p: rules["tpu"][p] for p in _LOWERED_AS_ON_TPU})
 
     _wrap(callback, "emit_python_callback", _emit_python_callback)
+    _wrap(ArrayImpl, "_single_device_array_to_np_array_did_copy", _read_shard)
+    _wrap(pxla.ExecuteReplicated, "_handle_token_bufs", _record_tokens)
+    _wrap(dispatch.RuntimeTokenSet, "get_token_input", _next_token)
     _wrap(dispatch.RuntimeTokenSet, "block_until_ready", _effects_barrier)
     _wrap(api, "clear_backends", functools.partial(_clear_backends, os.getpid()))
 
@@ -61,7 +69,6 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Replaces a function with one that calls `wrapper(original, ...)`."""
     original = getattr(owner, name)
 
-    @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
@@ -88,12 +95,49 @@ def _emit_python_callback(
     if kwargs.get("partitioned"):
         raise NotImplementedError("Yonder does not support callbacks with partitioned=True.")
 
-    # JAX frees the operands' memory when the callback returns, even if the callback keeps them.
-    def with_copies(*operands: np.ndarray) -> Any:
-        return callback(*map(np.array, operands))
+    def run(*operands: np.ndarray) -> Any:
+        previous = _in_callback.set(True)
+        try:
+            # JAX frees the operands' memory afterwards, even if the callback keeps them.
+            return callback(*map(np.array, operands))
+        finally:
+            _in_callback.reset(previous)
 
     as_tpu = ctx.replace(module_context=_AsTpu(ctx.module_context))
-    return original(as_tpu, with_copies, *args, **kwargs)
+    return original(as_tpu, run, *args, **kwargs)
+
+
+def _is_remote(array: Any) -> bool:
+    return next(iter(array.sharding.device_set)).platform == PLATFORM
+
+
+def _read_shard(original: Callable[[jax.Array], Any], array: jax.Array) -> Any:
+    # JAX waits for the array's launch even if the plugin refuses the read.
+    if _in_callback.get() and _is_remote(array):
+        _native.check_awaitable(array.addressable_data(0))
+    return original(array)
+
+
+def _record_tokens(original: Callable[..., None], executable: Any, *tokens: Any) -> None:
+    # A pure callback's exception belongs to its results. It is not for a later barrier to raise.
+    has_effects = executable.ordered_effects or executable.has_unordered_effects
+    if has_effects or executable.backend.platform != PLATFORM:
+        original(executable, *tokens)
+
+
+def _next_token(original: Callable[..., Any], tokens: Any, effect: Any, devices: Any) -> Any:
+    """Starts each launch that has ordered effects with a new token.
+
+    JAX would wait for the last one: a round trip per call, and after one exception, that same
+    exception from every later call. Launches that share a device are in order without it.
+    """
+    last = tokens.current_tokens.get(effect)
+    if last is not None and _is_remote(last._buf):
+        if _in_callback.get() or last._buf.sharding.device_set.isdisjoint(devices):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                last.block_until_ready()
+        del tokens.current_tokens[effect]
+    return original(tokens, effect, devices)
 
 
 def _await_callbacks() -> None:
@@ -139,10 +183,6 @@ def _end_session() -> None:
         os._exit(128 + signal.SIGINT)
 
 
-def is_committed(array: jax.Array) -> bool:
-    return array._committed
-
-
 def array_from_shards(
     shape: Sequence[int],
     weak_type: bool,
@@ -156,6 +196,15 @@ def array_from_shards(
     The public functions decide `weak_type` and `committed` themselves. Both affect what JAX
     compiles, so an array that came back without them would miss the daemon's cache.
     """
-    aval = core.ShapedArray(tuple(shape), shards[0].dtype, weak_type=weak_type)
-    aval = core.update_aval_with_sharding(aval, sharding)
-    return pxla.batched_device_put(aval, sharding, list(shards), list(devices), committed)
+
+    def put(shape: Sequence[int], sharding: Any, parts: list[Any], devices: list[Any]) -> Any:
+        aval = core.ShapedArray(tuple(shape), shards[0].dtype, weak_type=weak_type)
+        aval = core.update_aval_with_sharding(aval, sharding)
+        return pxla.batched_device_put(aval, sharding, parts, devices, committed)
+
+    # One by one, because JAX would send a replicated array's first shard to every device.
+    parts = [
+        put(shard.shape, jax.sharding.SingleDeviceSharding(device), [shard], [device])
+        for shard, device in zip(shards, devices, strict=True)
+    ]
+    return put(shape, sharding, parts, list(devices))

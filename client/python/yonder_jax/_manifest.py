@@ -33,7 +33,8 @@ def describe_sharding(sharding: Sharding) -> dict[str, Any]:
             "reduced": list(sharding.spec.reduced),
         }
     if len(sharding.device_set) == 1:
-        return {"device": next(iter(sharding.device_set)).id}
+        device: Any = next(iter(sharding.device_set))
+        return {"device": device.id}
     raise TypeError(f"an array on several devices needs a NamedSharding, and this has {sharding}")
 
 

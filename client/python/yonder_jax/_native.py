@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,17 +44,19 @@ def library() -> ctypes.CDLL:
     """Its functions release the GIL, which callbacks need while they wait."""
     plugin = ctypes.CDLL(library_path())
     text, pointer, size = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t
-    for name, result, *parameters in [
+    signatures: list[tuple[Any, ...]] = [
         ("YonderAssignVariables", _Reply, text, size, pointer, pointer),
         ("YonderDeleteVariables", _Reply, text, size, pointer),
         ("YonderListVariables", _Reply, text),
         ("YonderDownloadVariable", _Reply, text, text),
         ("YonderOfferVariable", _Reply, text, text, pointer),
         ("YonderWithdrawOffer", ctypes.c_bool, pointer),
+        ("YonderCheckAwaitable", _Reply, pointer),
         ("YonderAwaitCallbacks", ctypes.c_bool),
         ("YonderCancel", None),
         ("YonderClose", ctypes.c_bool, ctypes.c_int),
-    ]:
+    ]
+    for name, result, *parameters in signatures:
         function = getattr(plugin, name)
         function.restype, function.argtypes = result, parameters
     return plugin
@@ -77,6 +80,11 @@ def _check(reply: _Reply) -> bytes:
 
 def _strings(texts: Sequence[str]) -> ctypes.Array:
     return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def check_awaitable(shard: jax.Array) -> None:
+    """In a callback, raises if the array comes only after the callback's own launch."""
+    _check(library().YonderCheckAwaitable(shard.unsafe_buffer_pointer()))
 
 
 def assign_variables(container: str, shards: Mapping[str, jax.Array]) -> None:

@@ -138,8 +138,6 @@ def _structure_of(manifest: dict[str, Any], like: Any) -> jax.tree_util.PyTreeDe
 
 def _describe_leaf(leaf: Any, device: jax.Device) -> tuple[jax.Array, dict[str, Any]]:
     """Also returns the leaf as plain data on the daemon."""
-    from yonder_jax import _jax_private
-
     if not isinstance(leaf, jax.Array):
         leaf = jax.device_put(leaf)
     key_impl = None
@@ -152,7 +150,7 @@ def _describe_leaf(leaf: Any, device: jax.Device) -> tuple[jax.Array, dict[str, 
         "dtype": leaf.dtype.name,
         "key_impl": key_impl,
         "weak_type": leaf.weak_type,
-        "committed": _jax_private.is_committed(leaf),
+        "committed": leaf.committed,
         "sharding": _manifest.describe_sharding(leaf.sharding),
         "shards": [],
     }

@@ -1,0 +1,41 @@
+#ifndef YONDER_CLIENT_PJRT_COMPLETIONS_H_
+#define YONDER_CLIENT_PJRT_COMPLETIONS_H_
+
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "client/pjrt/event.h"
+#include "yonder/launch.h"
+
+namespace yonder::pjrt {
+
+// Runs the callbacks on the ends of one stream's launches, in order and in batches.
+//
+// JAX asks to hear of every launch's end. The library wakes a thread for each callback, which costs
+// more than a tiny launch does, so only the oldest launch here has one. Thread-safe.
+class Completions : public std::enable_shared_from_this<Completions> {
+ public:
+  // The caller owns the event.
+  PJRT_Event* NewEvent(Future<LaunchReport> done);
+
+ private:
+  class LaunchEvent;
+
+  struct Waiter {
+    Future<LaunchReport> done;
+    PJRT_Event::Callback callback;
+  };
+
+  void Add(Waiter waiter);
+  // Serves the waiters until it comes to one that is pending, and resumes when that one ends.
+  void Drain();
+
+  std::mutex mutex_;
+  std::deque<Waiter> waiters_;
+  bool draining_ = false;
+};
+
+}  // namespace yonder::pjrt
+
+#endif  // YONDER_CLIENT_PJRT_COMPLETIONS_H_

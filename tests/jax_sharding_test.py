@@ -1,0 +1,186 @@
+"""Programs that span the daemon's devices match JAX's CPU backend with as many devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax_support import (
+    DEVICES,
+    Script,
+    assert_same,
+    compare,
+    on_yonder,
+    parked_launch,
+    shared_daemon,
+    stats,
+)
+
+X = np.arange(64, dtype=np.float32).reshape(8, 8) / 64
+
+
+def line(devices):
+    return Mesh(np.array(devices), ("x",))
+
+
+def put(array, mesh, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+def placement(array):
+    return {shard.device.id: str(shard.index) for shard in array.addressable_shards}
+
+
+@on_yonder
+def test_arrays_copy_between_devices_and_one_compile_serves_them_all():
+    cube = jax.jit(lambda x: x**3 + 17)
+    x = jax.device_put(X, jax.devices()[0])
+    before = stats()["compilations"]
+    for device in jax.devices():
+        x = jax.device_put(x, device)
+        result = cube(x)
+        assert result.devices() == {device}
+        assert_same(result, X**3 + 17)
+    assert stats()["compilations"] == before + 1
+
+
+@on_yonder
+def test_the_partitioner_shards_a_gradient_as_on_the_cpu():
+    def run(devices):
+        mesh = Mesh(np.array(devices).reshape(2, 2), ("data", "model"))
+        loss = jax.jit(jax.value_and_grad(lambda w, x: jnp.tanh(x @ w).sum()))
+        value, gradient = loss(put(X, mesh, None, "model"), put(X, mesh, "data"))
+        return value, gradient, placement(value), placement(gradient)
+
+    compare(run)
+
+
+@on_yonder
+def test_devices_in_any_order_with_donation_and_resharding():
+    def run(devices):
+        mesh = line([devices[3], devices[1]])
+        x = put(X, mesh, "x")
+        doubled = jax.jit(lambda y: y * 2, donate_argnums=0)(x)
+        columns = jax.jit(jnp.sin, out_shardings=NamedSharding(mesh, P(None, "x")))(doubled)
+        moved = put(columns, line(devices), "x")
+        return x.is_deleted(), columns, placement(columns), moved, placement(moved)
+
+    compare(run)
+
+
+@on_yonder
+def test_explicit_sharding():
+    def run(devices):
+        with jax.set_mesh(Mesh(np.array(devices), ("x",), axis_types=(AxisType.Explicit,))):
+            x = jax.device_put(X, P("x"))
+            result = jax.jit(lambda y: jnp.exp(y) @ X)(x)
+        return result, placement(result)
+
+    compare(run)
+
+
+@on_yonder
+def test_shard_map_with_collectives():
+    def collectives(x):
+        ring = [(i, (i + 1) % DEVICES) for i in range(DEVICES)]
+        return (
+            x + lax.psum(x, "x") + lax.axis_index("x"),
+            lax.all_gather(x, "x", tiled=True),
+            lax.ppermute(x, "x", ring),
+            lax.all_to_all(x, "x", 1, 0, tiled=True),
+            lax.psum_scatter(x, "x", scatter_dimension=1, tiled=True),
+        )
+
+    def run(devices):
+        mapped = jax.shard_map(collectives, mesh=line(devices), in_specs=P("x"), out_specs=P("x"))
+        return jax.jit(mapped)(X)
+
+    compare(run)
+
+
+@on_yonder
+def test_pmap():
+    def run(devices):
+        return jax.pmap(lambda x: x / lax.psum(x + 1, "i"), "i", devices=devices)(X[:DEVICES])
+
+    compare(run)
+
+
+@on_yonder
+def test_a_callback_gets_the_whole_of_a_sharded_array_once():
+    def run(devices):
+        seen = []
+
+        @jax.jit
+        def program(x):
+            jax.debug.callback(lambda y: seen.append(np.asarray(y)), x * 2)
+            return jax.pure_callback(np.flipud, x, x) + x
+
+        result = program(put(X, line(devices), "x"))
+        jax.effects_barrier()
+        return result, seen
+
+    compare(run)
+
+
+@on_yonder
+def test_after_a_failure_on_one_device_the_next_launch_succeeds():
+    def host(index, x):
+        if index == 2 and x.max() < 0:
+            raise ValueError("the third device fails")
+        return x * np.float32(index)
+
+    def run(devices):
+        @jax.jit
+        @jax.shard_map(mesh=line(devices), in_specs=P("x"), out_specs=P(), check_vma=False)
+        def program(x):
+            return lax.psum(io_callback(host, x, lax.axis_index("x"), x), "x")
+
+        # On the CPU backend, the other devices would wait for the third until XLA aborts.
+        if devices[0].platform == "yonder":
+            with pytest.raises(jax.errors.JaxRuntimeError, match="the third device fails"):
+                program(-1 - X).block_until_ready()
+        return jax.block_until_ready(program(X))
+
+    compare(run)
+    jax.effects_barrier()
+
+
+@on_yonder
+def test_launches_are_in_order_on_each_device_whichever_others_they_span():
+    devices = jax.devices()
+    increment = jax.jit(lambda x: x + 1)
+    spanning = put(X, line(devices[:2]), "x")
+    second, third = (jax.device_put(X, device) for device in devices[1:3])
+    with parked_launch():
+        results = [increment(spanning), increment(second)]
+        increment(third).block_until_ready()
+        assert not any(result.is_ready() for result in results)
+    assert_same(results, [X + 1, X + 1])
+
+
+def test_two_sessions_run_collectives_over_the_same_devices_at_once():
+    source = """
+        import os
+        from jax.sharding import Mesh, PartitionSpec as P
+        mesh = Mesh(np.array(jax.devices()[:: int(os.environ["STEP"])]), ("x",))
+        mean = lambda x: x * 0 + jax.lax.pmean(x, "x") + 1
+        step = jax.jit(jax.shard_map(mean, mesh=mesh, in_specs=P("x"), out_specs=P("x")))
+        x = step(step(np.zeros(4, np.float32)))
+        print("ready")
+        input()
+        for _ in range(300):
+            x = step(x)
+        print(x)
+    """
+    daemon = shared_daemon()
+    with Script(source, daemon, STEP="1") as one, Script(source, daemon, STEP="-1") as other:
+        for script in (one, other):
+            script.expect("ready")
+        for script in (one, other):
+            script.resume()
+        for script in (one, other):
+            assert script.finish() == (0, "[302. 302. 302. 302.]\n", "")

@@ -1,0 +1,30 @@
+// The entry points that libFuzzer (main.cc) and the seeded test (fuzz_test.cc) share.
+#ifndef YONDER_TESTS_FUZZ_TARGETS_H_
+#define YONDER_TESTS_FUZZ_TARGETS_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace yonder::fuzz {
+
+struct Target {
+  std::string_view name;
+  // Aborts if the code under test breaks a promise. Returns whether it accepted the input.
+  bool (*run)(std::string_view input);
+  // Inputs to start from.
+  std::vector<std::string> seeds;
+};
+
+Target CommandsTarget();
+Target TensorTarget();
+Target NpyTarget();
+Target CacheEntryTarget();
+
+inline std::vector<Target> AllTargets() {
+  return {CommandsTarget(), TensorTarget(), NpyTarget(), CacheEntryTarget()};
+}
+
+}  // namespace yonder::fuzz
+
+#endif  // YONDER_TESTS_FUZZ_TARGETS_H_

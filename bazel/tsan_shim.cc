@@ -1,28 +1,39 @@
-// Lets ThreadSanitizer see the locks of the prebuilt, uninstrumented abseil.
+// Lets ThreadSanitizer see what the prebuilt, uninstrumented abseil and gRPC order.
 //
-// gRPC hands data from thread to thread under absl::Mutex. These definitions take the place of the
-// shared library's, call them, and tell the sanitizer what each one orders.
-#include "absl/synchronization/mutex.h"
+// These definitions take the place of the shared libraries', call them, and tell the sanitizer that
+// an unlock precedes the next lock, and that starting a gRPC operation precedes its completion.
+#include "absl/base/config.h"
 
 #ifdef ABSL_HAVE_THREAD_SANITIZER
 #include <dlfcn.h>
 #include <sanitizer/tsan_interface.h>
 
 #include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
 
 #define YONDER_QUOTE(name) #name
 #define YONDER_EXPAND_AND_QUOTE(name) YONDER_QUOTE(name)
 
+struct grpc_call;
+struct grpc_completion_queue;
+struct grpc_cq_completion;
+struct grpc_op;
+
 namespace {
 
-using Method = void (*)(absl::Mutex*);
-
-// The shared library's own definition of a method of absl::Mutex that takes no arguments.
-Method Prebuilt(const std::string& method) {
+// The mangled name of something in abseil, whose namespace carries its version.
+std::string InAbseil(const std::string& name) {
   const std::string version = YONDER_EXPAND_AND_QUOTE(ABSL_OPTION_INLINE_NAMESPACE_NAME);
-  const std::string symbol = "_ZN4absl" + std::to_string(version.size()) + version + "5Mutex" +
-                             std::to_string(method.size()) + method + "Ev";
-  return reinterpret_cast<Method>(dlsym(RTLD_NEXT, symbol.c_str()));
+  return "N4absl" + std::to_string(version.size()) + version + name + "E";
+}
+
+// A shared library's own definition of a symbol.
+template <typename Function>
+Function* Prebuilt(const std::string& symbol) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, symbol.c_str()));
 }
 
 }  // namespace
@@ -31,14 +42,32 @@ Method Prebuilt(const std::string& method) {
 void absl::Mutex::Dtor() {}
 
 void absl::Mutex::lock() {
-  static const Method prebuilt = Prebuilt("lock");
+  static auto* const prebuilt = Prebuilt<void(Mutex*)>("_Z" + InAbseil("5Mutex4lock") + "v");
   prebuilt(this);
   __tsan_acquire(this);
 }
 
 void absl::Mutex::unlock() {
-  static const Method prebuilt = Prebuilt("unlock");
+  static auto* const prebuilt = Prebuilt<void(Mutex*)>("_Z" + InAbseil("5Mutex6unlock") + "v");
   __tsan_release(this);
   prebuilt(this);
+}
+
+extern "C" int grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t count, void* tag,
+                                     void* reserved) {
+  static auto* const prebuilt = Prebuilt<decltype(grpc_call_start_batch)>("grpc_call_start_batch");
+  __tsan_release(tag);
+  return prebuilt(call, ops, count, tag, reserved);
+}
+
+// From here the completion reaches its callback under an absl::Mutex.
+void grpc_cq_end_op(grpc_completion_queue* queue, void* tag, absl::Status error,
+                    void (*done)(void*, grpc_cq_completion*), void* argument,
+                    grpc_cq_completion* storage, bool internal) {
+  static auto* const prebuilt = Prebuilt<decltype(grpc_cq_end_op)>(
+      "_Z14grpc_cq_end_opP21grpc_completion_queuePv" + InAbseil("6Status") +
+      "PFvS1_P18grpc_cq_completionES1_S6_b");
+  __tsan_acquire(tag);
+  prebuilt(queue, tag, std::move(error), done, argument, storage, internal);
 }
 #endif

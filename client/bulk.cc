@@ -172,7 +172,11 @@ absl::Status Bulk::MovePart(Range part, const Ways& ways) {
       if (status.ok()) part.begin = part.end;
       // If the daemon did not end the RPC, it may still be using the slot, which is then given up.
       // An upload is interrupted only once its bytes no longer matter, and a download never is.
-      if (status.error_code() != grpc::UNAVAILABLE) memory->ReturnSlot(*slot);
+      const grpc::StatusCode code = status.error_code();
+      const bool cut = code == grpc::UNAVAILABLE || code == grpc::UNKNOWN ||
+                       code == grpc::INTERNAL ||
+                       (code == grpc::CANCELLED && ways.interrupt == nullptr);
+      if (!cut) memory->ReturnSlot(*slot);
       slot.reset();
       // The socket takes over, and gives the real error if there is one.
       return grpc::Status::OK;

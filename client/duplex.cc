@@ -25,11 +25,8 @@ class Duplex::Call : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
     StartCall();
   }
 
-  void Send(std::string message) {
-    auto* bytes = new std::string(std::move(message));
-    const grpc::Slice slice(
-        bytes->data(), bytes->size(), [](void* owner) { delete static_cast<std::string*>(owner); },
-        bytes);
+  void Send(const std::string& message) {
+    const grpc::Slice slice(message);
     outgoing_ = grpc::ByteBuffer(&slice, 1);
     StartWrite(&outgoing_);
   }
@@ -122,8 +119,8 @@ void Duplex::Write(Call& call, bool ok) {
   while (ok && call.reading) {
     more_ = false;
     lock.unlock();
-    if (std::string message = owner_.next(); !message.empty()) {
-      call.Send(std::move(message));
+    if (const std::string message = owner_.next(); !message.empty()) {
+      call.Send(message);
       return;
     }
     lock.lock();

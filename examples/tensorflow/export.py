@@ -106,7 +106,9 @@ def export(model: Model, folder: Path) -> None:
     (folder / "model.pb").write_bytes(function_library(*functions))
     for name, variable in model.variables.items():
         np.save(folder / "variables" / f"{name}.npy", variable.numpy())
-    for name, value in zip(("x", "y", "rate"), (*batch(64), np.float32(0.1)), strict=True):
+    for name, value in zip(
+        ("x", "y", "rate"), (*batch(64), np.array(0.1, np.float32)), strict=True
+    ):
         np.save(folder / f"{name}.npy", value)
 
     # A function takes the variables that it captured after its own arguments, in order of use.

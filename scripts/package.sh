@@ -18,5 +18,6 @@ quietly rattler-build build --recipe "$scratch/recipe" --output-dir "$scratch/ch
 
 rm -rf "$root/dist"
 mkdir "$root/dist"
-cp -r "$scratch/channel/"{linux-64,noarch} "$root/dist"
+# rattler-build makes archives that only their owner can read.
+cp -r --no-preserve=mode "$scratch/channel/"{linux-64,noarch} "$root/dist"
 (cd "$root" && ls dist/*/*.conda)

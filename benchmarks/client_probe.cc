@@ -53,7 +53,9 @@ struct Session {
   Executable increment = client.Compile(Program::FromString(kIncrement)).value();
 };
 
-Session& SessionOn(const std::string& address) {
+// Takes the address from the arguments. The session stays open for later measurements.
+const Session& SessionOn(Arguments& arguments) {
+  const std::string address = arguments.Word();
   static auto& sessions = *new std::map<std::string, Session>;
   return sessions.try_emplace(address, address).first->second;
 }
@@ -65,7 +67,7 @@ T Read(const Buffer& buffer) {
 
 // COUNT: each sample is one launch and the read of its result.
 Samples LaunchAndRead(Arguments& arguments) {
-  const Session& session = SessionOn(arguments.Word());
+  const Session& session = SessionOn(arguments);
   const Buffer x = session.stream.Upload(Scalar(1.0F));
   std::vector<double> moments = {Seconds()};
   for (int64_t left = arguments.Number(); left > 0; --left) {
@@ -104,7 +106,7 @@ Samples Chain(Arguments& arguments) {
 // Runs kLoop with `body` COUNT times, and returns the time per iteration.
 Samples RunLoop(Arguments& arguments, const std::string& body, const HostChannels& host,
                 bool push) {
-  const Session& session = SessionOn(arguments.Word());
+  const Session& session = SessionOn(arguments);
   const auto count = static_cast<int32_t>(arguments.Number());
   const Executable loop =
       session.client.Compile(Program::FromString(absl::Substitute(kLoop, body))).value();
@@ -155,7 +157,7 @@ Buffer UploadAndWait(const Stream& stream, std::span<const std::byte> bytes) {
 }
 
 Samples Upload(Arguments& arguments) {
-  const Stream& stream = SessionOn(arguments.Word()).stream;
+  const Stream& stream = SessionOn(arguments).stream;
   const auto bytes = WarmBytes(arguments.Number());
   Buffer buffer;
   Samples time = TimePer(std::ssize(bytes), [&] { buffer = UploadAndWait(stream, bytes); });
@@ -166,7 +168,7 @@ Samples Upload(Arguments& arguments) {
 }
 
 Samples Download(Arguments& arguments) {
-  const Stream& stream = SessionOn(arguments.Word()).stream;
+  const Stream& stream = SessionOn(arguments).stream;
   const auto bytes = WarmBytes(arguments.Number());
   Buffer buffer = stream.Fill({std::ssize(bytes)}, Scalar(uint8_t{7}));
   CHECK_OK(buffer.Ready().Await());
@@ -181,7 +183,7 @@ Samples Download(Arguments& arguments) {
 // BYTES: uploads them over and over in the background, until it is asked for none.
 Samples Load(Arguments& arguments) {
   static std::optional<std::jthread> thread;
-  const Stream& stream = SessionOn(arguments.Word()).stream;
+  const Stream& stream = SessionOn(arguments).stream;
   thread.reset();
   if (const auto bytes = WarmBytes(arguments.Number()); !bytes.empty()) {
     thread.emplace([&stream, bytes](const std::stop_token& stop) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -55,6 +56,25 @@ bool Contains(const auto& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
+// Newer releases of XLA put the computation in the high half of an instruction's id. This one wants
+// ids of 31 bits that differ across the module.
+void RenumberInstructions(xla::HloModuleProto& proto) {
+  proto.clear_schedule();
+  int64_t next = 0;
+  for (xla::HloComputationProto& computation : *proto.mutable_computations()) {
+    std::map<uint32_t, int64_t> ids;
+    const auto renumber = [&](int64_t id) {
+      return ids.try_emplace(static_cast<uint32_t>(id), next++).first->second;
+    };
+    for (xla::HloInstructionProto& instruction : *computation.mutable_instructions()) {
+      instruction.set_id(renumber(instruction.id()));
+      for (int64_t& id : *instruction.mutable_operand_ids()) id = renumber(id);
+      for (int64_t& id : *instruction.mutable_control_predecessor_ids()) id = renumber(id);
+    }
+    computation.set_root_id(renumber(computation.root_id()));
+  }
+}
+
 absl::StatusOr<std::unique_ptr<xla::HloModule>> FromProto(const xla::HloModuleProto& proto) {
   YONDER_ASSIGN_OR_RETURN(const xla::HloModuleConfig config,
                           xla::HloModule::CreateModuleConfigFromProto(proto, xla::DebugOptions()));
@@ -74,6 +94,7 @@ absl::StatusOr<std::unique_ptr<xla::HloModule>> Parse(const Source& source) {
       return absl::InvalidArgumentError(
           "the program is neither text, StableHLO bytecode nor a whole xla.HloModuleProto");
     }
+    RenumberInstructions(*computation.mutable_proto());
   } else {
     // MLIR's lexer needs a zero at the end.
     const absl::Status status = xla::ParseMlirModuleStringAndConvertToXlaComputation(

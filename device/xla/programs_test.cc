@@ -269,6 +269,22 @@ TEST(Description, CanBeHadWithoutCode) {
   EXPECT_EQ(artifact.code(), "");
 }
 
+TEST(Formats, HloProtoMayHaveTheWideIdsOfNewerReleases) {
+  const auto field = [](char tag, std::string_view bytes) {
+    return absl::StrCat(std::string{tag, static_cast<char>(bytes.size())}, bytes);
+  };
+  const std::string wide_id = "\x81\x80\x80\x80\x10";                    // 2^32 + 1, as a varint.
+  const std::string scalar = absl::StrCat("\x10\x04", field(0x2a, ""));  // s32[], with a layout.
+  const std::string signature = absl::StrCat(field(0x0a, scalar), field(0x12, scalar));
+  const std::string parameter = absl::StrCat(field(0x0a, "x"), field(0x12, "parameter"),
+                                             field(0x1a, scalar), "\x98\x02", wide_id);
+  const std::string entry = absl::StrCat(field(0x0a, "main"), field(0x12, parameter),
+                                         field(0x22, signature), "\x28\x01\x30", wide_id);
+  const Loaded identity(
+      absl::StrCat(field(0x0a, "m"), field(0x1a, entry), field(0x22, signature), "\x30\x01"));
+  EXPECT_THAT(Read<int32_t>(Must(identity.Run({{Int(5).get()}}))[0]), ElementsAre(5));
+}
+
 TEST(Refusal, NamesTheArgumentThatContradictsTheProgram) {
   EXPECT_THAT(Compile(kAdd, WithSignature({{kF32, {2}}, {kF32, {3, 2}}})),
               FailsWith(kInvalidArgument, "argument 1 is f32[3,2], but the program takes f32[2]"));
@@ -305,6 +321,9 @@ TEST(Refusal, NamesTheCause) {
                func.func @f() { "func.call"() {callee = @f} : () -> () return })",
             kInvalidArgument, "recursive"},
            {absl::StrReplaceAll(kAdd, {{"2x", "9000000000x9000000000x"}}), kInvalidArgument,
+            "overflows"},
+           // And this one, so XLA aborts on it.
+           {absl::StrReplaceAll(kAdd, {{"2x", "9000000000 x 9000000000 x "}}), kInvalidArgument,
             "overflows"},
            {hlo("ROOT r = f32[9000000000,9000000000] parameter(0)"), kInvalidArgument, "overflow"},
            {std::string(300, '('), kResourceExhausted, "program_nesting"},

@@ -252,7 +252,9 @@ absl::Status ExplainParseFailure(const Source& source, const absl::Status& statu
       (bytecode && absl::StrContains(source.bytes, std::string_view("\0sdy\0", 5)))) {
     return ShardyError();
   }
-  if (!bytecode || !place.empty()) return absl::InvalidArgumentError(absl::StrCat(place, why));
+  // With a place, it is about the program, unless it is about a version of an op.
+  if (!bytecode || (!place.empty() && !absl::StrContains(message, "vhlo")))
+    return absl::InvalidArgumentError(absl::StrCat(place, why));
 
   const std::string ours = absl::StrJoin(kStablehloVersion, ".");
   if (const auto version = BytecodeVersion(source.bytes); version > kStablehloVersion) {

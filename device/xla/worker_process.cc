@@ -125,8 +125,9 @@ absl::Status WorkerProcess::CauseOfDeath() {
     return absl::ResourceExhaustedError(
         "the worker ran out of memory on this program (limit compile_memory_bytes)");
   }
-  if (absl::StrContains(words, "overflow")) {
-    return absl::InvalidArgumentError(absl::StrCat("a size in the program overflows: ", words));
+  if (const size_t shape = words.find("invalid shape type"); shape != std::string::npos) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a shape in the program is invalid, or its size overflows 64 bits: ", words.substr(shape)));
   }
   const std::string detail = words.empty() ? "" : absl::StrCat(": ", words);
   if (!WIFSIGNALED(status)) {

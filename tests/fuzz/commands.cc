@@ -31,8 +31,8 @@ constexpr const char* kCommands[] = {
     "copy { buffer: $0 source: $1 }",
     "alias_buffer { buffer: $0 source: $1 }",
     "launch { program: 1000001 arguments { buffer: $1 } arguments { buffer: $2 } results: $0 }",
-    "launch { program: 1000002 arguments { buffer: $1 donate: true } arguments { $4 } "
-    "results: $0 updates { $4 } }",
+    R"(launch { program: 1000002 arguments { buffer: $1 donate: true } arguments { $4 }
+                results: $0 updates { $4 } })",
     "launch { program: 1000003 arguments { buffer: $1 donate: true } results: $0 }",
     "launch { program: 1000003 arguments { $4 } results: 0 updates { $4 } update_in_place: true }",
     "launch { program: 1000004 arguments { $4 } results: $0 updates { $4 } update_in_place: true }",

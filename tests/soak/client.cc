@@ -80,8 +80,10 @@ constexpr const char* kBadPrograms[] = {
     "no program at all, number $0",
     "func.func @main() -> tensor<$0xf32> { return %missing",
     "func.func @main() { func.call @main() : () -> ()\n return } // $0",
-    "func.func @main() { stablehlo.custom_call @unknown$0() {has_side_effect = true} : () -> ()\n"
-    "return }",
+    R"(func.func @main() {
+         stablehlo.custom_call @unknown$0() {has_side_effect = true} : () -> ()
+         return
+       })",
     "HloModule m\nENTRY e { ROOT x = s8[4000000000,4000000000,$0] iota(), iota_dimension=0 }",
 };
 

@@ -21,7 +21,7 @@ from operations_processes import resident_bytes, workers
 CLIENT = BUILT / "tests/soak/soak_client"
 LEASE_SECONDS = 10
 # Longer than the daemon and gRPC keep idle threads, workers and spare memory.
-SETTLE_SECONDS = 45
+SETTLE_SECONDS = 35
 SECONDS_BETWEEN_KILLS = 2
 
 # How far above its starting level each may end. gRPC sizes its own thread pool, and malloc cannot
@@ -129,10 +129,12 @@ class Soak:
         return peak
 
     def settle(self) -> dict[str, int]:
-        time.sleep(self.options.settle)
-        # Killed clients leave their variables, as they should.
+        # Killed clients leave their variables, as they should. Deleting those starts threads too.
+        time.sleep(LEASE_SECONDS + 1)
         self.daemon.yonder("vars", "delete", "--all")
-        time.sleep(1)
+        time.sleep(self.options.settle)
+        names = Path(f"/proc/{self.daemon.process.pid}/task").glob("*/comm")
+        print(f"Idle threads: {dict(Counter(name.read_text().strip() for name in names))}")
         return measure(self.daemon)
 
 
@@ -140,7 +142,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev soak", description=__doc__)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--warm-up", type=float, default=60, help="seconds")
+    parser.add_argument("--warm-up", type=float, default=30, help="seconds")
     parser.add_argument("--settle", type=float, default=SETTLE_SECONDS, help="seconds")
     parser.add_argument("--pause", type=float, default=0.5, help="mean seconds between rounds")
     parser.add_argument("--seed", type=int, default=1)

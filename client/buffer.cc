@@ -108,7 +108,7 @@ class Download : public Promise<Tensor> {
 
   void Read(std::shared_ptr<BufferState> buffer, uint64_t reply_bytes) {
     RequestBuilder builder(session_, Kind::kWait);
-    builder.request().reply_bytes = reply_bytes;
+    builder.request().extra_bytes = reply_bytes;
     v1::Read& read = *builder.message().mutable_read();
     read.set_buffer(builder.Use("buffer", std::move(buffer)));
     if (plan_.length.has_value()) {

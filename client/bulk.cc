@@ -56,7 +56,7 @@ absl::Status Bulk::Upload(uint64_t command, const Tensor& tensor, const Interrup
   v1::UploadRequest first;
   first.set_session(lease_->session());
   first.set_command(command);
-
+  first.set_partial(true);
   Ways ways = {.interrupt = &interrupt};
   ways.shared = [&](Stub& stub, grpc::ClientContext& context, Range range, size_t slot,
                     std::byte* memory) {

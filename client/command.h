@@ -86,6 +86,7 @@ struct Lane {
   uint64_t handle = 0;
   std::list<Command*> order;  // Those that are unfinished.
   Load load;
+  uint64_t uploading = 0;      // The bulk bytes of those that are issued.
   Command* starved = nullptr;  // Lacks only a credit.
   bool failure_sent = false;   // Since the last Synchronize.
 };
@@ -115,7 +116,9 @@ struct Request {
   absl::InlinedVector<Use, 4> uses;
   absl::InlinedVector<std::shared_ptr<Resource>, 2> defines;
   std::vector<VariableUse> variables;
-  uint64_t reply_bytes = 0;
+  // What it costs the daemon beyond its own bytes and operands, such as its reply.
+  uint64_t extra_bytes = 0;
+  uint64_t bulk_bytes = 0;  // Of an upload that brings them apart from the command.
   std::optional<Clock::time_point> deadline;
   // If not OK, the command fails with this in the client.
   absl::Status refusal;
@@ -170,6 +173,7 @@ class Command : public FutureState, public std::enable_shared_from_this<Command>
   int blockers_ = 0;       // Held commands that must be issued first, and the like.
   uint64_t sequence_ = 0;
   uint64_t cost_ = 0;
+  uint64_t bulk_bytes_ = 0;
   // What it fails with if it was refused, or if the daemon stops it at the client's request.
   absl::Status failure_;
 

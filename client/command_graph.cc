@@ -16,6 +16,9 @@ using Kind = Request::Kind;
 // What the daemon may count against Limits.queued_bytes for a command, beyond its bytes.
 constexpr uint64_t kCommandOverhead = 512;
 constexpr uint64_t kOperandOverhead = 64;
+// The daemon allocates for an upload when its bytes come, not when its turn does. So a stream's
+// uploads run ahead of its other work by one, or by this many bytes.
+constexpr uint64_t kUploadWindow = 16 << 20;
 
 bool RunsOnStream(Kind kind) {
   return kind == Kind::kOnStream || kind == Kind::kRecord || kind == Kind::kSynchronize;
@@ -67,9 +70,10 @@ void CommandGraph::Add(const std::shared_ptr<Command>& command, std::unique_ptr<
   }
   command->kind_ = request->kind;
   command->lane_ = std::move(request->lane);
-  command->cost_ = request->encoded.size() + request->reply_bytes + kCommandOverhead +
+  command->cost_ = request->encoded.size() + request->extra_bytes + kCommandOverhead +
                    kOperandOverhead *
                        (request->uses.size() + request->defines.size() + request->variables.size());
+  command->bulk_bytes_ = request->bulk_bytes;
   command->request_ = std::move(request);
   command->held_place_ = held_.insert(held_.end(), command);
   LinkUses(*command);
@@ -172,13 +176,16 @@ void CommandGraph::IssueReady(Aftermath& aftermath) {
 
 bool CommandGraph::TakeStreamCredit(Command& command) {
   Lane& lane = *command.lane_;
+  const bool too_far_ahead = command.bulk_bytes_ > 0 && lane.uploading > 0 &&
+                             lane.uploading + command.bulk_bytes_ > kUploadWindow;
   // A stream may take only as many bytes as it leaves for the others.
   if (lane.load.commands > 0 &&
-      (lane.load.commands >= stream_credits_ ||
+      (lane.load.commands >= stream_credits_ || too_far_ahead ||
        lane.load.bytes + streams_.bytes + command.cost_ > stream_bytes_)) {
     lane.starved = &command;
     return false;
   }
+  lane.uploading += command.bulk_bytes_;
   Charge(lane.load, command.cost_);
   Charge(streams_, command.cost_);
   return true;
@@ -301,6 +308,7 @@ void CommandGraph::Complete(uint64_t sequence, v1::Completion* completion, After
   Report(command, std::move(status), completion, aftermath);
 
   if (RunsOnStream(command.kind_)) {
+    lane->uploading -= command.bulk_bytes_;
     Refund(lane->load, command.cost_);
     Refund(streams_, command.cost_);
     if (lane->starved != nullptr) ready_.push_back(std::exchange(lane->starved, nullptr));

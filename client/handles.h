@@ -46,7 +46,7 @@ class StreamState : public Resource {
   const std::shared_ptr<Session> session;
   const int device;
   const std::shared_ptr<Lane> lane = std::make_shared<Lane>();
-  // Its bulk uploads go one at a time, in order. Each may have to wait for its turn on the stream.
+  // Its bulk uploads bring their bytes one at a time, in order.
   const std::shared_ptr<TaskQueue> uploads = std::make_shared<TaskQueue>(1);
 };
 

@@ -56,24 +56,21 @@ bool HostExchange::Begin(const std::shared_ptr<Dialogue>& dialogue, std::shared_
   return pushed;
 }
 
-void HostExchange::End(Dialogue& dialogue, std::vector<LaunchReport::Unused>& unused) {
+std::vector<LaunchReport::Unused> HostExchange::End(Dialogue& dialogue,
+                                                    const v1::LaunchReport& report) {
   const std::lock_guard lock(mutex_);
   dialogue.ended_ = true;
   dialogue.launch_ = nullptr;
   dialogues_.erase(dialogue.sequence_);
-  const auto count = [&unused](int device, int64_t channel, uint64_t values) {
-    if (values == 0) return;
-    for (LaunchReport::Unused& entry : unused) {
-      if (entry.device == device && entry.channel_id == channel) {
-        entry.count += values;
-        return;
-      }
-    }
-    unused.push_back({device, channel, values});
-  };
+  for (const v1::ChannelUse& use : report.channels()) {
+    dialogue.devices_[use.device()].feeds[use.channel_id()].Credit(use.taken());
+  }
+  std::vector<LaunchReport::Unused> unused;
   for (auto& [device, side] : dialogue.devices_) {
-    for (const auto& [channel, feed] : side.feeds) count(device, channel, feed.unsent());
-    for (const auto& [name, values] : side.unplaced) count(device, 0, values.size());
+    for (const auto& [channel, feed] : side.feeds) {
+      if (feed.untaken() > 0) unused.push_back({device, channel, feed.untaken()});
+    }
+    for (const auto& [name, values] : side.unplaced) unused.push_back({device, 0, values.size()});
     side.feeds.clear();
     side.unplaced.clear();
     side.inbox = {};
@@ -81,6 +78,7 @@ void HostExchange::End(Dialogue& dialogue, std::vector<LaunchReport::Unused>& un
   // Each thread that serves it has its own copy.
   Routes routes = std::move(dialogue.routes_);
   if (routes.launch != nullptr || routes.client != nullptr) DropOnPool(std::move(routes));
+  return unused;
 }
 
 void HostExchange::Push(Dialogue& dialogue, int device, const ChannelKey& channel, Tensor value) {

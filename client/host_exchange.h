@@ -22,6 +22,10 @@
 #include "client/host_inbox.h"
 #include "yonder/launch.h"
 
+namespace yonder::v1 {
+class LaunchReport;
+}  // namespace yonder::v1
+
 namespace yonder::internal {
 
 // One launch's side of its host channels. Only HostExchange looks inside, under its mutex.
@@ -65,8 +69,8 @@ class HostExchange : public std::enable_shared_from_this<HostExchange> {
   bool Begin(const std::shared_ptr<Dialogue>& dialogue, std::shared_ptr<Command> launch,
              uint64_t sequence);
   void Flush() { host_send_.Flush(); }
-  // The launch has ended. Adds the pushed values that never left to `unused`.
-  void End(Dialogue& dialogue, std::vector<LaunchReport::Unused>& unused);
+  // The launch has ended. Counts the pushed values beyond those that `report` says it took.
+  std::vector<LaunchReport::Unused> End(Dialogue& dialogue, const v1::LaunchReport& report);
 
   void Push(Dialogue& dialogue, int device, const ChannelKey& channel, Tensor value);
 

@@ -46,6 +46,7 @@ size_t HostFeed::WriteChunk(v1::HostValue& chunk) {
     wire::ToProto(value->shape(), chunk.mutable_value()->mutable_shape());
     chunk.mutable_value()->set_data(wire::AsText(value->bytes().subspan(offset_, size)));
     chunk.set_offset(offset_);
+    chunk.set_more(offset_ + size < total);
   } else {
     wire::ToProto(value.status(), chunk.mutable_error());
   }

@@ -30,7 +30,7 @@ class HostFeed {
   uint64_t Reserve();
   void Fill(uint64_t ordinal, absl::StatusOr<Tensor> value);
   uint64_t reserved() const { return taken_ + values_.size(); }
-  uint64_t unsent() const { return values_.size() - sent_; }
+  uint64_t untaken() const { return values_.size(); }
 
   // The program has taken this many values in all.
   void Credit(uint64_t taken);

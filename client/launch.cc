@@ -53,32 +53,36 @@ class LaunchState : public Promise<LaunchReport> {
   }
 
   void OnEnd(absl::Status status, v1::Completion* completion) override {
-    if (completion != nullptr) {
-      value.evaluated = completion->launch().evaluated();
-      for (const v1::UnusedValues& unused : completion->launch().unused()) {
-        value.unused.push_back(
-            {static_cast<int>(unused.device()), unused.channel_id(), unused.count()});
-      }
-    }
-    if (dialogue_ != nullptr) session_->host().End(*dialogue_, value.unused);
+    const v1::LaunchReport& report =
+        completion == nullptr ? v1::LaunchReport::default_instance() : completion->launch();
+    value.evaluated = report.evaluated();
+    if (dialogue_ != nullptr) value.unused = session_->host().End(*dialogue_, report);
     End(std::move(status));
   }
 
  private:
   // Turns a name into an id where the channels are known, and checks that the program receives.
   absl::Status Resolve(ChannelKey& key) const {
-    if (dialogue_ != nullptr && (program_ == nullptr || !program_->compiled)) {
-      return absl::OkStatus();
+    if (program_ == nullptr || !program_->compiled) {
+      return dialogue_ != nullptr ? absl::OkStatus() : EmptyHandle("program");
     }
     const auto* name = std::get_if<std::string>(&key);
-    if (dialogue_ != nullptr) {
-      for (const Channel& channel : program_->channels) {
-        if (channel.direction == Channel::Direction::kHostSend &&
-            (name != nullptr ? channel.name() == *name : channel.id == std::get<int64_t>(key))) {
-          key = channel.id;
-          return absl::OkStatus();
-        }
+    std::optional<int64_t> id;
+    for (const Channel& channel : program_->channels) {
+      if (channel.direction != Channel::Direction::kHostSend ||
+          (name != nullptr ? channel.name() != *name : channel.id != std::get<int64_t>(key))) {
+        continue;
       }
+      if (id.has_value() && *id != channel.id) {
+        return absl::InvalidArgumentError(absl::StrCat("channels ", *id, " and ", channel.id,
+                                                       " are both named \"", channel.name(),
+                                                       "\"; push to one of them by its id"));
+      }
+      id = channel.id;
+    }
+    if (id.has_value()) {
+      key = *id;
+      return absl::OkStatus();
     }
     return absl::InvalidArgumentError(absl::StrCat(
         "a value was pushed to channel ",
@@ -99,6 +103,8 @@ namespace {
 
 // More would not fit in a command.
 constexpr int kMaxOpResults = 1 << 16;
+// What the daemon counts for an inline argument, beyond its bytes.
+constexpr uint64_t kInlineValueOverhead = 320;
 
 void AddArguments(const Stream& stream, const std::vector<Argument>& arguments, bool has_resources,
                   RequestBuilder& builder) {
@@ -122,6 +128,7 @@ void AddArguments(const Stream& stream, const std::vector<Argument>& arguments, 
                tensor.bytes().size() <= std::min(largest, inline_budget)) {
       inline_budget -= tensor.bytes().size();
       ToProto(tensor, proto.mutable_value());
+      builder.request().extra_bytes += kInlineValueOverhead;
     } else {
       proto.set_buffer(builder.Use(stream.Upload(tensor)));
     }

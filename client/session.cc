@@ -30,6 +30,7 @@ std::function<void(CommandQueue::Cancellation)> Canceller(std::shared_ptr<Lease>
       request.set_session(lease->session());
       if (cancellation.command != 0) request.set_command(cancellation.command);
       if (cancellation.stream != 0) request.set_stream(cancellation.stream);
+      if (request.scope_case() == v1::CancelRequest::SCOPE_NOT_SET) request.set_all(true);
       request.set_through(cancellation.through);
       const auto cancel = [&](Stub& stub, grpc::ClientContext& context) {
         v1::CancelResponse response;

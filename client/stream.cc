@@ -94,6 +94,7 @@ Buffer Stream::Upload(Tensor tensor) const {
   } else {
     wire::ToProto(tensor.shape(), upload.mutable_value()->mutable_shape());
     upload.set_bulk(true);
+    builder.request().bulk_bytes = tensor.bytes().size();
     builder.Enqueue(std::make_shared<internal::BulkUpload>(*state_, std::move(tensor)));
   }
   return Access::Make<Buffer>(std::move(buffer));

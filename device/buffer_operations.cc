@@ -174,7 +174,7 @@ class Read final : public Reader {
  private:
   absl::Status Check(uint64_t length) const override {
     const uint64_t limit = context().services.limits.inline_bytes();
-    if (length <= limit) return absl::OkStatus();
+    if (length <= limit) return context().scheduler.CheckReplyRoom(length);
     return LimitError(absl::StrCat(length, " bytes are too many for a Read; use the Download RPC"),
                       "inline_bytes", limit);
   }

@@ -123,16 +123,17 @@ absl::Status Inbox::Accept(const v1::HostValue& message, Account& account) {
   const std::span<std::byte> rest = parcel.bytes().subspan(message.offset());
   if (message.has_error()) {
     // It has no bytes.
-  } else if (!tensor.data().empty() && tensor.data().size() <= rest.size()) {
-    std::ranges::copy(wire::AsBytes(tensor.data()), rest.begin());
+  } else if (!tensor.data().empty() && (message.more() ? tensor.data().size() <= rest.size()
+                                                       : tensor.data().size() == rest.size())) {
+    wire::CopyElements(parcel.shape.type, wire::AsBytes(tensor.data()), rest.data());
     partial_bytes_ = std::max(partial_bytes_, message.offset() + tensor.data().size());
   } else if (message.offset() == 0) {
     YONDER_RETURN_IF_ERROR(wire::DecodeElements(tensor, parcel.shape, rest));
     partial_bytes_ = rest.size();
   } else {
-    return absl::InvalidArgumentError(absl::StrCat("a chunk of ", tensor.data().size(),
-                                                   " bytes at offset ", message.offset(),
-                                                   " does not fit ", parcel.shape));
+    return absl::InvalidArgumentError(
+        absl::StrCat("a chunk of ", tensor.data().size(), " bytes at offset ", message.offset(),
+                     message.more() ? " does not fit " : " does not end ", parcel.shape));
   }
   if (partial_bytes_ == parcel.bytes().size()) {
     bytes_ += partial_bytes_;

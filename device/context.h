@@ -26,6 +26,8 @@ struct Context {
         readable_tensors(request.readable_tensors()),
         memory(std::make_shared<Account>(shared.memory, identity, "session_memory_bytes",
                                          shared.limits.session_memory_bytes())),
+        programs(std::make_shared<Account>(shared.programs, identity, "session_program_bytes",
+                                           shared.limits.session_program_bytes())),
         scheduler(shared, number, identity, resumable),
         handles(shared.limits),
         host(scheduler) {}
@@ -43,6 +45,7 @@ struct Context {
   const bool resumable;
   const bool readable_tensors;
   const std::shared_ptr<Account> memory;
+  const std::shared_ptr<Account> programs;
   Scheduler scheduler;
   Handles handles;
   HostPort host;

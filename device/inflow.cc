@@ -1,9 +1,8 @@
 #include "device/inflow.h"
 
 #include <algorithm>
-#include <cstring>
-
 #include "absl/strings/str_cat.h"
+#include "proto/wire.h"
 #include "yonder/status_macros.h"
 
 namespace yonder::device {
@@ -50,26 +49,44 @@ absl::StatusOr<absl::InlinedVector<Inflow::Range, 1>> Inflow::Claim(Range range)
   return fresh;
 }
 
+absl::Status Inflow::Fail(absl::Status error) {
+  if (!closed_ && status_.ok() && written_ < size()) {
+    status_ = error;
+    on_end_();
+  }
+  return error;
+}
+
+absl::Status Inflow::CheckFits(uint64_t offset, uint64_t length) {
+  if (offset <= size() && length <= size() - offset) return absl::OkStatus();
+  const std::lock_guard lock(mutex_);
+  return Fail(absl::InvalidArgumentError(absl::StrCat(shape_, " takes ", size(),
+                                                      " bytes, but the upload has a chunk of ",
+                                                      length, " at offset ", offset)));
+}
+
+absl::Status Inflow::CheckWhole() {
+  const std::lock_guard lock(mutex_);
+  if (closed_ || !status_.ok() || written_ == size()) return status_;
+  return Fail(absl::InvalidArgumentError(
+      absl::StrCat(shape_, " takes ", size(), " bytes, but the upload ended after ", written_,
+                   "; set `partial` if another RPC brings the rest")));
+}
+
 absl::Status Inflow::Write(uint64_t offset, std::span<const std::byte> bytes) {
+  YONDER_RETURN_IF_ERROR(CheckFits(offset, bytes.size()));
   std::unique_lock lock(mutex_);
   if (closed_ || !status_.ok() || written_ == size() || bytes.empty()) return status_;
-  const auto fresh = offset <= size() && bytes.size() <= size() - offset
-                         ? Claim({offset, offset + bytes.size()})
-                         : absl::InvalidArgumentError(absl::StrCat(
-                               shape_, " takes ", size(), " bytes, but the upload has a chunk of ",
-                               bytes.size(), " at offset ", offset));
-  if (!fresh.ok()) {
-    status_ = fresh.status();
-    on_end_();
-    return status_;
-  }
+  const auto fresh = Claim({offset, offset + bytes.size()});
+  if (!fresh.ok()) return Fail(fresh.status());
   if (fresh->empty()) return absl::OkStatus();
 
   const std::shared_ptr<PendingValue> value = value_;
   lock.unlock();
   uint64_t count = 0;
   for (const auto& [begin, end] : *fresh) {
-    std::memcpy(&value->bytes()[begin], &bytes[begin - offset], end - begin);
+    wire::CopyElements(shape_.type, bytes.subspan(begin - offset, end - begin),
+                       &value->bytes()[begin]);
     count += end - begin;
   }
   services_.counters.bytes_uploaded.Add(count);

@@ -22,8 +22,12 @@ class Inflow {
   Inflow(Services& services, std::shared_ptr<Account> account, int device, Shape shape,
          absl::AnyInvocable<void()> on_end);
 
-  // An error fails the upload too. After Close, does nothing.
+  // An error from these three fails the upload too, unless it is complete or closed.
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
+  // For a chunk that is written in pieces, so that none of it is if it is too long.
+  absl::Status CheckFits(uint64_t offset, uint64_t length);
+  // For when no more bytes will come.
+  absl::Status CheckWhole();
 
   uint64_t size() const { return shape_.byte_size(); }
   uint64_t missing() const;
@@ -37,6 +41,8 @@ class Inflow {
  private:
   using Range = std::pair<uint64_t, uint64_t>;  // Begin and end.
 
+  // These need the lock.
+  absl::Status Fail(absl::Status error);
   absl::Status Allocate();
   // Returns the parts of `range` that no earlier call has claimed.
   absl::StatusOr<absl::InlinedVector<Range, 1>> Claim(Range range);

@@ -226,13 +226,24 @@ class Launch final : public Operation {
     arguments_.clear();
     transaction_.reset();
     if (!outcome) return Park("the compiler");
-    if (phase_ == Phase::kDescribeOp) {
-      if (context_.op_clusters.size() == kMaxOpClusters) context_.op_clusters.clear();
-      context_.op_clusters[CanonicalBytes(*op_job_)] = std::make_shared<Cluster>(
-          context_.services.cache, std::make_shared<Source>(), *op_job_, **outcome, v1::STRICT);
-    }
+    if (phase_ == Phase::kDescribeOp) YONDER_RETURN_IF_ERROR(RememberOp(**outcome));
     phase_ = Phase::kGather;
     return Gather();
+  }
+
+  absl::Status RememberOp(const CompiledPtr& described) {
+    auto& known = context_.op_clusters;
+    std::string key = CanonicalBytes(*op_job_);
+    const uint64_t bytes = key.size() + op_job_->SpaceUsedLong();
+    absl::StatusOr<Reservation> reservation = context_.programs->Reserve(bytes);
+    if (!reservation.ok() || known.size() == kMaxOpClusters) known.clear();
+    if (!reservation.ok()) {
+      YONDER_ASSIGN_OR_RETURN(reservation, context_.programs->Reserve(bytes));
+    }
+    known[std::move(key)] =
+        std::make_shared<Cluster>(context_.services.cache, std::make_shared<Source>(), *op_job_,
+                                  described, v1::STRICT, *std::move(reservation));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<Step> Start(CompiledPtr program) {
@@ -251,12 +262,12 @@ class Launch final : public Operation {
       }
       running_.reset(&running);
     }
-    YONDER_RETURN_IF_ERROR(ReserveMemory());
     if (!program_->description.channels().empty()) {
-      channels().Open(program_, plan_.recv_timeout);
+      YONDER_RETURN_IF_ERROR(channels().Open(program_, plan_.devices, plan_.recv_timeout));
       host_ = channels_.get();
-      if (transaction_) transaction_->DependOnClient();
     }
+    YONDER_RETURN_IF_ERROR(ReserveMemory());
+    if (host_ != nullptr && transaction_) transaction_->DependOnClient();
     phase_ = Phase::kExecute;
     return brief ? Step::kRunBriefly : Step::kRun;
   }
@@ -356,8 +367,8 @@ class Launch final : public Operation {
       YONDER_RETURN_IF_ERROR(channels_->status());
       if (!channels_->all_acknowledged()) return Step::kWait;
       v1::LaunchReport report;
-      channels_->ReportUnused(report);
-      if (!report.unused().empty()) *completion().mutable_launch() = std::move(report);
+      channels_->ReportUse(report);
+      if (!report.channels().empty()) *completion().mutable_launch() = std::move(report);
     }
     if (program_->evaluated) completion().mutable_launch()->set_evaluated(true);
     for (const auto& [variable, output] : writes_) {

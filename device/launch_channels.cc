@@ -4,21 +4,40 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/wire.h"
+#include "yonder/status_macros.h"
 
 namespace yonder::device {
 namespace {
 
 using Turn = Scheduler::Turn;
 
-constexpr int kMaxUnusedReported = 1024;
+constexpr int kMaxChannelsReported = 1 << 16;  // More would not fit in a message.
 constexpr int kMaxTransfersShown = 4;
 
 }  // namespace
 
-void LaunchChannels::Open(CompiledPtr program, absl::Duration recv_timeout) {
+absl::Status LaunchChannels::Open(CompiledPtr program, std::span<const int> devices,
+                                  absl::Duration recv_timeout) {
   program_ = std::move(program);
+  launch_devices_ = devices;
   recv_timeout_ = recv_timeout;
+  for (const auto& [key, inbox] : inboxes_) {
+    YONDER_RETURN_IF_ERROR(CheckReceives(key.first, key.second));
+  }
   context_.host.Add(launch_.sequence, *this);
+  return absl::OkStatus();
+}
+
+absl::Status LaunchChannels::CheckReceives(uint32_t device, int64_t channel_id) const {
+  if (std::ranges::find(launch_devices_, static_cast<int>(device)) == launch_devices_.end()) {
+    return absl::InvalidArgumentError(absl::StrCat("the host sent a value to device ", device,
+                                                   ", where the launch does not run"));
+  }
+  for (const v1::Channel& channel : program_->description.channels()) {
+    if (channel.id() == channel_id && channel.direction() == v1::HOST_SEND) return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("the host sent a value on channel ", channel_id,
+                                                 ", on which the program does not receive"));
 }
 
 const v1::Channel& LaunchChannels::ChannelAt(Site site) const {
@@ -82,6 +101,10 @@ void LaunchChannels::Recv(Site site, std::span<std::byte> value, Done done) {
 
 void LaunchChannels::Accept(const v1::HostValue& value) {
   if (!status_.ok()) return;
+  if (program_ && !inboxes_.contains({value.device(), value.channel_id()})) {
+    const absl::Status receives = CheckReceives(value.device(), value.channel_id());
+    if (!receives.ok()) return context_.scheduler.Interrupt(launch_, receives);
+  }
   Inbox& inbox = InboxOf(value.device(), value.channel_id());
   const absl::Status accepted = inbox.Accept(value, *context_.memory);
   if (!accepted.ok()) return Fail(value.channel_id(), accepted);
@@ -237,13 +260,14 @@ bool LaunchChannels::all_acknowledged() const {
       devices_, [](const auto& device) { return device.second.sent.entries().empty(); });
 }
 
-void LaunchChannels::ReportUnused(v1::LaunchReport& report) const {
+void LaunchChannels::ReportUse(v1::LaunchReport& report) const {
   for (const auto& [key, inbox] : inboxes_) {
-    if (inbox.unused() == 0 || report.unused_size() == kMaxUnusedReported) continue;
-    v1::UnusedValues& unused = *report.add_unused();
-    unused.set_device(key.first);
-    unused.set_channel_id(key.second);
-    unused.set_count(inbox.unused());
+    if (report.channels_size() == kMaxChannelsReported) return;
+    v1::ChannelUse& use = *report.add_channels();
+    use.set_device(key.first);
+    use.set_channel_id(key.second);
+    use.set_taken(inbox.taken());
+    use.set_unused(inbox.unused());
   }
 }
 

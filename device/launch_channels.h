@@ -20,8 +20,8 @@ class LaunchChannels final : public HostLink {
   LaunchChannels(Context& context, Operation& launch) : context_(context), launch_(launch) {}
   ~LaunchChannels() { context_.host.Remove(launch_.sequence); }
 
-  // Before the program runs. The host may push values earlier.
-  void Open(CompiledPtr program, absl::Duration recv_timeout);
+  // Before the program runs. The host may push values earlier: fails if it could never take one.
+  absl::Status Open(CompiledPtr program, std::span<const int> devices, absl::Duration recv_timeout);
 
   void Send(Site site, std::span<const std::byte> value, Done done) override;
   void Recv(Site site, std::span<std::byte> value, Done done) override;
@@ -41,7 +41,7 @@ class LaunchChannels final : public HostLink {
 
   const absl::Status& status() const { return status_; }
   bool all_acknowledged() const;
-  void ReportUnused(v1::LaunchReport& report) const;
+  void ReportUse(v1::LaunchReport& report) const;
   // With `returned`, the launch waits for all its sends, and not only for room.
   void DescribeWait(bool returned, v1::StreamInfo& info) const;
 
@@ -58,6 +58,7 @@ class LaunchChannels final : public HostLink {
   };
 
   const v1::Channel& ChannelAt(Site site) const;
+  absl::Status CheckReceives(uint32_t device, int64_t channel_id) const;
   Crossing Begin(Site site, Done done) const;
   DeviceState& StateOf(int device);
   Inbox& InboxOf(uint32_t device, int64_t channel_id);
@@ -74,6 +75,7 @@ class LaunchChannels final : public HostLink {
   Context& context_;
   Operation& launch_;
   CompiledPtr program_;
+  std::span<const int> launch_devices_;
   absl::Duration recv_timeout_;
   absl::Status status_;
   std::map<int, DeviceState> devices_;

@@ -46,7 +46,31 @@ TEST_F(ChannelTest, PushedValuesArriveInOrderOnceAndTheRestAreReported) {
   for (const int ordinal : {1, 1, 2, 3, 2, 4}) c.Feed(launch, ordinal * 10, ordinal);
   c.Release(hold);
   EXPECT_EQ(c.Get(1).value(), 30);
-  EXPECT_EQ(c.CompletionOf(launch).launch().unused(0).count(), 2);
+  const v1::ChannelUse& use = c.CompletionOf(launch).launch().channels(0);
+  EXPECT_EQ(std::tuple(use.channel_id(), use.taken(), use.unused()), std::tuple(2, 2, 2));
+}
+
+TEST_F(ChannelTest, AValueThatNoRecvCanTakeFailsTheLaunchBeforeOrAfterItStarts) {
+  TestClient& c = client();
+  const uint64_t ask = c.Compile("ask");
+  for (const bool started : {false, true}) {
+    for (const auto& [place, message] :
+         {std::pair("channel_id: 1", "channel 1, on which the program does not receive"),
+          std::pair("channel_id: 2 device: 1", "device 1, where the launch does not run")}) {
+      const uint64_t hold = c.Hold(0);
+      const uint64_t launch = c.Send(kAsk, 0, ask, 0, 5);
+      if (started) {
+        c.Release(hold);
+        c.NextRequest();
+      }
+      EXPECT_THAT(
+          c.session().Feed(Parse<v1::HostSendRequest>(
+              "values { launch: $0 $1 value { shape { type: S64 } ints: 1 } }", launch, place)),
+          IsOk());
+      if (!started) c.Release(hold);
+      EXPECT_THAT(c.StatusOf(launch), Fails(kInvalidArgument, message));
+    }
+  }
 }
 
 TEST_F(ChannelTest, PushingBeyondTheCreditsFailsTheLaunch) {
@@ -75,6 +99,8 @@ TEST_F(ChannelTest, ARecvEndsInItsShapeOrAnError) {
       Fails(kInvalidArgument, "channel 2: the host sent f64[], but the program receives s64[]"));
   EXPECT_THAT(answered("value { shape { type: S64 } data: '123456789' }"),
               Fails(kInvalidArgument, "takes 8 bytes, but got 9"));
+  EXPECT_THAT(answered("value { shape { type: S64 } data: '1234' }"),
+              Fails(kInvalidArgument, "takes 8 bytes, but got 4"));
   EXPECT_THAT(answered("offset: 4 value { shape { type: S64 } data: '1234' }"),
               Fails(kInvalidArgument, "does not continue"));
   EXPECT_THAT(answered("error { code: ABORTED message: 'no more' }"), Fails(kAborted, "no more"));

@@ -25,6 +25,14 @@ bool Budget::TryTake(uint64_t bytes) {
   return true;
 }
 
+bool Allowance::Cover(uint64_t bytes) {
+  const uint64_t wanted = bytes / kStep * kStep;
+  if (wanted > held_ && !budget_.TryTake(wanted - held_)) return false;
+  if (wanted < held_) budget_.Return(held_ - wanted);
+  held_ = wanted;
+  return true;
+}
+
 std::string Ledger::LargestBuffers(const std::string& identity) {
   const std::lock_guard lock(mutex_);
   std::vector<Entry> largest(std::min(kBuffersShown, buffers_.size()));

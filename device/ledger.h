@@ -36,6 +36,24 @@ class Budget {
   std::atomic<uint64_t> peak_ = 0;
 };
 
+// A share of a budget that follows a number of bytes which changes often. It moves in steps, so
+// that most changes touch nothing shared, and what is below the first step is always granted.
+class Allowance {
+ public:
+  static constexpr uint64_t kStep = 1 << 20;
+
+  explicit Allowance(Budget& budget) : budget_(budget) {}
+  Allowance(const Allowance&) = delete;
+  ~Allowance() { budget_.Return(held_); }
+
+  // Grows or shrinks to `bytes`, unless the budget has no room for that.
+  bool Cover(uint64_t bytes);
+
+ private:
+  Budget& budget_;
+  uint64_t held_ = 0;
+};
+
 // The budget that all sessions share, and the buffers that are worth naming when it runs out.
 class Ledger {
  public:

@@ -13,6 +13,7 @@ namespace {
 
 // Under gRPC's default of 4 MiB.
 constexpr size_t kMaxResponseBytes = 4 * wire::kChunkBytes - (64 << 10);
+constexpr uint32_t kMaxOpResults = 1 << 16;
 constexpr uint64_t kProgram = 1;
 constexpr uint64_t kFirstResult = 2;
 constexpr uint64_t kLaunch = 1;
@@ -60,7 +61,7 @@ class Driver {
  public:
   Driver(Session& session, const v1::RunRequest& request) : session_(session), request_(request) {
     for (const v1::ChannelValue& feed : request.feeds()) {
-      feeds_[feed.channel_id()].push_back(&feed.value());
+      feeds_[feed.channel_id()].values.push_back(&feed.value());
     }
   }
 
@@ -74,6 +75,10 @@ class Driver {
     int results = 1;
     if (request_.has_op()) {
       *launch.mutable_op() = request_.op();
+      if (request_.op_results() > kMaxOpResults) {
+        return absl::InvalidArgumentError(absl::StrCat("op_results is at most ", kMaxOpResults));
+      }
+      if (request_.has_op_results()) results = static_cast<int>(request_.op_results());
     } else {
       YONDER_ASSIGN_OR_RETURN(results, Compile());
       launch.set_program(kProgram);
@@ -85,6 +90,7 @@ class Driver {
     YONDER_RETURN_IF_ERROR(session_.Submit(submit));
     YONDER_RETURN_IF_ERROR(Serve());
     for (int i = 0; i < results; ++i) YONDER_RETURN_IF_ERROR(ReadResult(kFirstResult + i));
+    YONDER_RETURN_IF_ERROR(ReportLeftovers());
     return std::move(response_);
   }
 
@@ -112,8 +118,9 @@ class Driver {
         session_.AcknowledgeDelivery(sent);
       }
       for (v1::HostSendResponse asked; session_.TakeRequests(*bell_, asked); asked.Clear()) {
-        for (const v1::Transfer& request : asked.requests())
+        for (const v1::Transfer& request : asked.requests()) {
           YONDER_RETURN_IF_ERROR(Answer(request));
+        }
       }
       if (const auto replies = session_.TakeReplies(*bell_).message) {
         const bool failed = !replies->completions().empty() && replies->completions(0).has_error();
@@ -137,22 +144,30 @@ class Driver {
   }
 
   absl::Status Answer(const v1::Transfer& request) {
-    const std::vector<const v1::Tensor*>& feeds = feeds_[request.channel_id()];
+    auto& [feeds, taken] = feeds_[request.channel_id()];
     if (request.ordinal() > feeds.size()) {
       return absl::FailedPreconditionError(absl::StrCat(
           "the program receives value ", request.ordinal(), " on channel ", request.channel_id(),
           ", a ", wire::FromProto(request.shape()), ", but `feeds` has ", feeds.size()));
     }
-    const v1::Tensor& feed = *feeds[request.ordinal() - 1];
-    // Fewer bytes would pass for a first chunk.
-    YONDER_ASSIGN_OR_RETURN(const Shape shape, wire::ValidShape(feed.shape()));
-    YONDER_RETURN_IF_ERROR(wire::CheckElementCount(feed, shape));
     v1::HostSendRequest answer;
     v1::HostValue& value = *answer.add_values();
     value.set_launch(kLaunch);
     value.set_channel_id(request.channel_id());
-    *value.mutable_value() = feed;
+    *value.mutable_value() = *feeds[taken++];
     return session_.Feed(answer);
+  }
+
+  absl::Status ReportLeftovers() {
+    for (const auto& [channel, feed] : feeds_) {
+      if (feed.taken == feed.values.size()) continue;
+      v1::ChannelUse& use = *response_.add_leftovers();
+      use.set_channel_id(channel);
+      use.set_taken(feed.taken);
+      use.set_unused(feed.values.size() - feed.taken);
+      YONDER_RETURN_IF_ERROR(Spend(use.ByteSizeLong()));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status ReadResult(uint64_t buffer) {
@@ -177,11 +192,16 @@ class Driver {
     return absl::OkStatus();
   }
 
+  struct Feed {
+    std::vector<const v1::Tensor*> values;
+    size_t taken = 0;
+  };
+
   Session& session_;
   const v1::RunRequest& request_;
   const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
   Waiter waiter_;
-  std::map<int64_t, std::vector<const v1::Tensor*>> feeds_;
+  std::map<int64_t, Feed> feeds_;
   v1::RunResponse response_;
   size_t room_ = kMaxResponseBytes;
 };

@@ -31,21 +31,32 @@ Scheduler::Scheduler(Services& services, uint64_t number, const std::string& ide
   Watch(replies_.subscription);
 }
 
-absl::Status Scheduler::CheckRoom(const Operation& operation) const {
+absl::Status Scheduler::CoverBacklog(uint64_t more) {
+  if (backlog_.Cover(queued_bytes_ + replies_.bytes() + more)) return absl::OkStatus();
+  return LimitError("the daemon holds too many commands and replies", services_.backlog.name(),
+                    services_.backlog.limit());
+}
+
+absl::Status Scheduler::CheckReplyRoom(uint64_t more) {
+  const uint64_t limit = services_.limits.queued_bytes();
+  if (replies_.bytes() <= limit) return CoverBacklog(more);
+  return LimitError("too many replies are unread or unacknowledged", "queued_bytes", limit);
+}
+
+absl::Status Scheduler::CheckRoom(const Operation& operation) {
   const v1::Limits& limits = services_.limits;
   if (operation.stream && operation.stream->unfinished >= limits.stream_credits()) {
     return LimitError("too many unfinished commands on the stream", "stream_credits",
                       limits.stream_credits());
   }
-  if (!operation.stream && operation.sequence < kFirstInternal &&
-      streamless_ >= limits.wait_credits()) {
+  if (!operation.stream && streamless_ >= limits.wait_credits()) {
     return LimitError("too many unfinished reads and waits", "wait_credits", limits.wait_credits());
   }
   if (queued_bytes_ + QueuedBytes(operation) > limits.queued_bytes()) {
     return LimitError("the session's unfinished commands are too large", "queued_bytes",
                       limits.queued_bytes());
   }
-  return absl::OkStatus();
+  return CoverBacklog(QueuedBytes(operation));
 }
 
 void Scheduler::Add(OperationPtr owned, std::optional<absl::Duration> timeout) {
@@ -163,6 +174,7 @@ void Scheduler::Drain(Thread thread, std::unique_lock<std::mutex>& lock) {
     operation.state_ = Operation::State::kReady;
     ready_.push_front(&operation);
   }
+  backlog_.Cover(queued_bytes_ + replies_.bytes());
   ReleaseAndNotify(lock);
 }
 

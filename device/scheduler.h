@@ -62,8 +62,11 @@ class Scheduler {
   // Has the listener told, at the end of each turn that marks `subscription` ready.
   void Watch(Subscription& subscription) { subscriptions_.push_back(&subscription); }
 
-  // Fails if an operation like this one would exceed its credits or the session's queued bytes.
-  absl::Status CheckRoom(const Operation& operation) const;
+  // Fails if a command like this one would exceed its credits, or the queued bytes of the session
+  // or of the daemon.
+  absl::Status CheckRoom(const Operation& operation);
+  // Fails if the unread replies exceed those bytes, or would with `more`.
+  absl::Status CheckReplyRoom(uint64_t more = 0);
   void Add(OperationPtr operation, std::optional<absl::Duration> timeout = {});
   // Ends a command that never became an operation. `stream` may be null.
   void Reject(uint64_t sequence, Stream* stream, const absl::Status& error);
@@ -73,7 +76,7 @@ class Scheduler {
   // Whether no command is unfinished, and whether no operation at all is.
   bool idle() const { return pending_.size() == internal_; }
   bool empty() const { return pending_.empty(); }
-
+  bool has_internal() const { return internal_ > 0; }
   // Polls a waiting operation again.
   void Wake(Operation& operation);
   // The same for use without a turn, on any thread, at any time.
@@ -96,6 +99,7 @@ class Scheduler {
   Replies& replies() { return replies_; }
 
  private:
+  absl::Status CoverBacklog(uint64_t more);
   void Drain(Thread thread, std::unique_lock<std::mutex>& lock);
   void ReleaseAndNotify(std::unique_lock<std::mutex>& lock);
   void RunOnPool(Operation& operation);
@@ -116,6 +120,7 @@ class Scheduler {
   uint64_t internal_ = 0;
   uint64_t streamless_ = 0;
   uint64_t queued_bytes_ = 0;
+  Allowance backlog_{services_.backlog};
   VariableOrder variable_order_;
   Replies replies_;
   std::vector<Subscription*> subscriptions_;

@@ -1,6 +1,7 @@
 #ifndef YONDER_DEVICE_SERVICES_H_
 #define YONDER_DEVICE_SERVICES_H_
 
+#include <algorithm>
 #include <memory>
 
 #include "device/backend.h"
@@ -26,6 +27,8 @@ struct Services {
         memory("memory_bytes", limits.memory_bytes()),
         programs("session_program_bytes, doubled for all sessions",
                  2 * limits.session_program_bytes()),
+        backlog("queued_bytes, times four for all sessions",
+                4 * std::min(limits.queued_bytes(), uint64_t{1} << 60)),
         cache(*backend, pool, counters, std::move(disk_cache), memory_cache_bytes),
         variables(limits.variables()) {}
 
@@ -42,6 +45,7 @@ struct Services {
   Tracer tracer;
   Ledger memory;
   Ledger programs;
+  Budget backlog;  // Unfinished commands and unread replies.
   Budget running_launches{"running launches", kMaxRunningLaunches};
   CompileCache cache;
   VariableStore variables;

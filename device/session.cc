@@ -67,9 +67,6 @@ Session::Session(Services& services, uint64_t number, std::string identity,
     : number_(number),
       label_(wire::Presentable(request.label(), kMaxLabelBytes)),
       context_(services, number, std::move(identity), request),
-      programs_(std::make_shared<Account>(services.programs, context_.identity,
-                                          "session_program_bytes",
-                                          services.limits.session_program_bytes())),
       admission_(context_) {}
 
 Subscription& Session::SubscriptionTo(Output output) {
@@ -130,15 +127,14 @@ absl::Status Session::Submit(const v1::SubmitRequest& request) {
   }
   absl::Status status;
   uint64_t last = last_sequence_;
-  const uint64_t limit = context_.services.limits.queued_bytes();
   for (const v1::Command& command : request.commands()) {
     const uint64_t sequence = command.sequence() == 0 ? last + 1 : command.sequence();
     if (sequence <= last) continue;
     if (sequence > last + 1) {
       status = absl::InvalidArgumentError(
           absl::StrCat("command ", sequence, " came before command ", last + 1));
-    } else if (scheduler.replies().bytes() > limit) {
-      status = LimitError("too many replies are unread or unacknowledged", "queued_bytes", limit);
+    } else {
+      status = scheduler.CheckReplyRoom();
     }
     if (!status.ok()) break;
     admission_.Admit(++last, command);
@@ -183,6 +179,9 @@ absl::Status Session::Cancel(const v1::CancelRequest& request) {
   Scheduler& scheduler = context_.scheduler;
   const Turn turn(scheduler, Thread::kNetwork);
   YONDER_RETURN_IF_ERROR(closed_);
+  if (!request.has_command() && !request.has_stream() && !request.all()) {
+    return absl::InvalidArgumentError("say what to cancel: a `command`, a `stream`, or `all`");
+  }
   const uint64_t through = request.through() == 0 ? last_sequence_.load() : request.through();
   const absl::Status reason = absl::CancelledError("the client cancelled it");
   if (request.has_command()) {
@@ -190,8 +189,9 @@ absl::Status Session::Cancel(const v1::CancelRequest& request) {
       return absl::NotFoundError(absl::StrCat("there is no command ", request.command()));
     }
     Operation* operation = scheduler.Find(request.command());
-    if (operation != nullptr && request.command() <= through)
+    if (operation != nullptr && request.command() <= through) {
       scheduler.Interrupt(*operation, reason);
+    }
     return absl::OkStatus();
   }
   bool found = false;
@@ -213,7 +213,6 @@ void Session::Start(Waiter& waiter, OperationPtr owned) {
   Operation& operation = *owned;
   operation.sequence = ++last_internal_;
   absl::Status status = closed_;
-  status.Update(context_.scheduler.CheckRoom(operation));
   {
     const std::lock_guard lock(waiter.mutex_);
     if (waiter.withdrawn_) status.Update(Withdrawn());
@@ -277,7 +276,7 @@ int64_t Session::LastHeard() {
   const bool subscribed = std::ranges::any_of(
       std::array{Output::kReplies, Output::kValues, Output::kRequests},
       [&](Output output) { return SubscriptionTo(output).listener != nullptr; });
-  return subscribed ? Now() : last_heard_.load();
+  return subscribed || context_.scheduler.has_internal() ? Now() : last_heard_.load();
 }
 
 bool Session::IsBusySince(int64_t time) {

@@ -79,7 +79,7 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::StatusOr<std::shared_ptr<Inflow>> FindUpload(uint64_t sequence);
   void Download(Waiter& waiter, uint64_t buffer, const v1::ByteRange& range, OutflowCallback done);
 
-  ProgramDraft NewProgram() const { return {context_.services, programs_}; }
+  ProgramDraft NewProgram() const { return {context_.services, context_.programs}; }
   void Compile(Waiter& waiter, ProgramDraft draft, DescriptionCallback done);
 
   // Cancels all work and frees all handles. Work that is running keeps its memory until it stops.
@@ -87,7 +87,8 @@ class Session : public std::enable_shared_from_this<Session> {
   void Close(const absl::Status& reason, bool expected);
 
   void Renew() { last_heard_ = Now(); }
-  // When the client last showed that it is there. A subscriber shows that all the time.
+  // When the client last showed that it is there. An RPC that subscribes or waits shows that all
+  // the time.
   int64_t LastHeard();
   // Whether it has unfinished commands, or has heard from its client since `time`.
   bool IsBusySince(int64_t time);
@@ -124,7 +125,6 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<const std::span<std::byte>> shared_memory_;
 
   Context context_;
-  const std::shared_ptr<Account> programs_;
   Admission admission_;
   absl::Status closed_;
   uint64_t last_internal_ = Scheduler::kFirstInternal;

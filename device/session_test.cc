@@ -31,6 +31,8 @@ TEST_F(SessionTest, BadCommandsFailWithTheirCause) {
       {"read { buffer: 1 range { offset: 4 length: 18446744073709551615 } }", kOutOfRange, "has 8"},
       {"upload { buffer: 20 value { shape { type: F32 dims: 2 } data: 'abc' } }", kInvalidArgument,
        "f32[2] takes 8 bytes, but got 3"},
+      {"upload { buffer: 19 value { shape { type: S64 } values: 9007199254740993 } }",
+       kInvalidArgument, "give large integers in ints"},
       {"upload { buffer: 21 bulk: true value { shape { type: F32 dims: -1 } } }", kInvalidArgument,
        "negative"},
       {"fill { buffer: 22 dims: [4294967296, 4294967296] value { shape { type: U8 } values: 0 } }",
@@ -99,6 +101,54 @@ TEST_F(SessionTest, AClientThatStopsReadingIsCutOffAtTheLimit) {
   EXPECT_THAT(status, Fails(kResourceExhausted, "queued_bytes"));
 }
 
+TEST_F(SessionTest, SessionsThatStopReadingShareALimitThatSparesModestOnes) {
+  options_.limits.set_queued_bytes(2 * Allowance::kStep);
+  v1::SubmitRequest junk;
+  for (int i = 0; i < 1000; ++i) junk.add_commands();
+  std::vector<std::string> ids;
+  const auto flood = [&] {
+    ids.push_back(runtime().OpenSession("user", {})->session());
+    const std::shared_ptr<Session> session = runtime().FindSession("user", ids.back()).value();
+    absl::Status status;
+    for (int i = 0; i < 100 && status.ok(); ++i) status = session->Submit(junk);
+    return status;
+  };
+  for (int i = 0; i < 4; ++i) EXPECT_THAT(flood(), Fails(kResourceExhausted, "`queued_bytes`"));
+  EXPECT_THAT(flood(), Fails(kResourceExhausted, "for all sessions"));
+  client().Put(1, 7);
+  EXPECT_EQ(client().Get(1).value(), 7);
+  EXPECT_THAT(runtime().CloseSession("user", ids[0]), IsOk());
+  EXPECT_THAT(flood(), Fails(kResourceExhausted, "`queued_bytes`"));
+}
+
+TEST_F(SessionTest, ACancelNeedsAScopeAndNoRoom) {
+  options_.limits.set_queued_bytes(2000);
+  TestClient& c = client();
+  const uint64_t hold = c.Hold(0);
+  while (!c.HasEnded(c.Send("synchronize {}"))) {
+  }
+  EXPECT_THAT(c.session().Cancel({}), Fails(kInvalidArgument, "say what to cancel"));
+  Waiter waiter;
+  c.session().WhenArrived(waiter, hold, [&](const absl::Status& arrived) {
+    EXPECT_THAT(arrived, IsOk());
+    EXPECT_THAT(c.session().Cancel(Parse<v1::CancelRequest>("all: true")), IsOk());
+  });
+  EXPECT_THAT(c.StatusOf(hold), Fails(kCancelled, ""));
+}
+
+TEST_F(SessionTest, APredIsZeroOrOneHoweverItComes) {
+  TestClient& c = client();
+  c.Send(R"(upload { buffer: 1 value { shape { type: PRED dims: 3 } data: '\377\0\2' } })");
+  const uint64_t bulk =
+      c.Send("upload { buffer: 2 bulk: true value { shape { type: PRED dims: 3 } } }");
+  ASSERT_THAT(c.session().FindUpload(bulk).value()->Write(0, wire::AsBytes({"\377\0\2", 3})),
+              IsOk());
+  for (const int buffer : {1, 2}) {
+    EXPECT_EQ(c.CompletionOf(c.Send("read { buffer: $0 }", buffer)).tensor().data(),
+              std::string("\1\0\1", 3));
+  }
+}
+
 TEST_F(SessionTest, RepeatedCommandsAreSkippedAndGapsAreRefused) {
   TestClient& c = client();
   const auto submit = [&](int sequence) {
@@ -155,11 +205,15 @@ TEST_F(SessionTest, ClosingStopsWorkFreesMemoryAndEndsWaits) {
   EXPECT_THAT(ended, Fails(kNotFound, "closed"));
 }
 
-TEST_F(SessionTest, ALeaseRunsOutOnlyWithoutASubscriber) {
+TEST_F(SessionTest, ALeaseRunsOutOnlyWithoutAnRpcThatSubscribesOrWaits) {
   options_.lease = absl::Milliseconds(200);
   TestClient& listening = client();
+  const std::string waiting = runtime().OpenSession("user", {})->session();
+  Waiter waiter;
+  runtime().FindSession("user", waiting).value()->WhenArrived(waiter, 1, [](auto) {});
   const std::string silent = runtime().OpenSession("user", {})->session();
-  ASSERT_TRUE(Eventually([&] { return stats().sessions() == 1; }));
+  ASSERT_TRUE(Eventually([&] { return stats().sessions() == 2; }));
+  EXPECT_THAT(runtime().FindSession("user", waiting).status(), IsOk());
   EXPECT_THAT(runtime().FindSession("user", silent).status(), Fails(kNotFound, "lease"));
   EXPECT_THAT(listening.Do("synchronize {}"), IsOk());
 }

@@ -155,8 +155,13 @@ double LoadElement(ElementType type, const std::byte* element) {
 
 absl::Status StoreElement(ElementType type, double number, std::byte* element) {
   const std::optional<uint64_t> code = Encode(type, number);
-  if (!code)
+  if (!code) {
     return absl::InvalidArgumentError(absl::StrCat(number, " does not fit ", NameOf(type)));
+  }
+  if (KindOf(type) != ElementKind::kFloat && std::abs(number) >= 0x1p53) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        number, " may have been rounded on its way; give large integers in ints or uints"));
+  }
   std::memcpy(element, &*code, ByteWidth(type));
   return absl::OkStatus();
 }

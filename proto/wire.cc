@@ -71,7 +71,7 @@ absl::Status CheckElementCount(const v1::Tensor& tensor, const Shape& shape) {
 absl::Status DecodeElements(const v1::Tensor& tensor, const Shape& shape,
                             std::span<std::byte> out) {
   YONDER_RETURN_IF_ERROR(CheckElementCount(tensor, shape));
-  std::ranges::copy(AsBytes(tensor.data()), out.begin());
+  CopyElements(shape.type, AsBytes(tensor.data()), out.data());
   if (!tensor.ints().empty()) CopyTo(tensor.ints(), out);
   if (!tensor.uints().empty()) CopyTo(tensor.uints(), out);
   const ElementType type = ComponentType(shape.type);
@@ -80,6 +80,14 @@ absl::Status DecodeElements(const v1::Tensor& tensor, const Shape& shape,
     if (!stored.ok()) return Annotate(absl::StrCat("value ", i), stored);
   }
   return absl::OkStatus();
+}
+
+void CopyElements(ElementType type, std::span<const std::byte> bytes, std::byte* out) {
+  if (type == ElementType::kPred) {
+    std::ranges::transform(bytes, out, [](std::byte b) { return std::min(b, std::byte{1}); });
+  } else {
+    std::ranges::copy(bytes, out);
+  }
 }
 
 void EncodeElements(ElementType type, std::span<const std::byte> bytes, bool readable,

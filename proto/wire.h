@@ -34,6 +34,9 @@ absl::StatusOr<Shape> ValidShape(const v1::Shape& proto);
 absl::Status CheckElementCount(const v1::Tensor& tensor, const Shape& shape);
 // Writes the tensor's elements, in whichever field, to `out`, which has `shape.byte_size()` bytes.
 absl::Status DecodeElements(const v1::Tensor& tensor, const Shape& shape, std::span<std::byte> out);
+// Copies elements that came as bytes. XLA takes a pred to be exactly 0 or 1, so this makes it so.
+void CopyElements(ElementType type, std::span<const std::byte> bytes, std::byte* out);
+
 // Sets the tensor's elements: as numbers if `readable` and they are few and whole, else as bytes.
 void EncodeElements(ElementType type, std::span<const std::byte> bytes, bool readable,
                     v1::Tensor* tensor);

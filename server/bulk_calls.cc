@@ -60,9 +60,10 @@ class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRe
   void OnReadDone(bool ok) override {
     if (!ok) {
       if (session_) session_->Trace("uploads", "upload", bytes_, start_);
-      return End(absl::OkStatus());
+      return End(inflow_ && !partial_ ? inflow_->CheckWhole() : absl::OkStatus());
     }
     if (inflow_) return Store();
+    partial_ = request_.partial();
     auto session = caller_.FindSession(request_.session());
     if (!Continues(session.status())) return;
     session_ = *std::move(session);
@@ -86,6 +87,7 @@ class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRe
       return inflow_->Write(request_.offset(), bytes);
     }
     uint64_t offset = request_.offset();
+    YONDER_RETURN_IF_ERROR(inflow_->CheckFits(offset, request_.data().size()));
     for (const std::string_view piece : request_.data().Chunks()) {
       YONDER_RETURN_IF_ERROR(inflow_->Write(offset, wire::AsBytes(piece)));
       offset += piece.size();
@@ -97,6 +99,7 @@ class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRe
   const Caller caller_;
   v1::UploadRequest request_;
   std::shared_ptr<device::Inflow> inflow_;
+  bool partial_ = false;
   const int64_t start_ = device::Now();
   uint64_t bytes_ = 0;
 };

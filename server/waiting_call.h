@@ -12,7 +12,10 @@ namespace yonder::server {
 template <typename Reactor>
 class WaitingCall : public Reactor {
  protected:
-  void End(const absl::Status& status) { this->Finish(ToGrpc(status)); }
+  void End(const absl::Status& status) {
+    if (session_) session_->Renew();
+    this->Finish(ToGrpc(status));
+  }
 
   // Ends the RPC if `status` is an error.
   bool Continues(const absl::Status& status) {

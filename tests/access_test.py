@@ -128,7 +128,7 @@ SESSION_CALLS = {
     "RenewSession": {},
     "Compile": {"program": {"text": identity("f32[]")}},
     "Submit": {"commands": [{"read": {"buffer": 2}}]},
-    "Cancel": {},
+    "Cancel": {"all": True},
     "Upload": {"command": 1, "data": b"evil"},
     "Download": {"buffer": 2},
     "HostSend": {"values": [{"launch": 2, "channel_id": 1, "value": s32(666)}]},

@@ -141,6 +141,22 @@ TEST_F(Buffers, LargeTensorIsAnArgumentLikeAnyOther) {
             Pattern(2'000'000, 1));
 }
 
+TEST(Uploads, RunOnlySoFarAheadOfTheLaunchesThatUseThem) {
+  constexpr int64_t kCount = 3 << 20;  // 12 MiB, so that all of them together cannot fit.
+  const Daemon daemon({"--memory-limit", "64MiB"});
+  const Client client = Must(Client::Connect(daemon.address()));
+  const Stream stream = client.NewStream();
+  const Executable increment = Must(client.Compile(Increment(kCount)));
+  const Tensor batch = Pattern(kCount);
+  Blockage blockage(stream);
+  for (int i = 0; i < 10; ++i) stream.Launch(increment, {batch});
+  // Meanwhile the first stream's uploads would have taken all the memory.
+  const Stream other = client.NewStream();
+  for (int i = 0; i < 10; ++i) Must(other.Upload(batch).Ready());
+  blockage.Release();
+  Must(stream.Synchronize());
+}
+
 TEST_F(Buffers, MisusedHandlesGiveErrorsThatSayHow) {
   EXPECT_TRUE(Fails(Buffer().Download(), kFailedPrecondition, "buffer is empty"));
   EXPECT_TRUE(Fails(Stream().Upload(Int(1)).Ready(), kFailedPrecondition, "stream is empty"));

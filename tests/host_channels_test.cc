@@ -208,17 +208,12 @@ TEST_F(Channels, PushedValuesComeFirstAndTheUnusedAreReported) {
   blockage.Release();
   EXPECT_EQ(IntIn(short_of_values[0]), StepOnHost(StepOnHost(1, 2), 102));
 
-  // Pushed from the handler, these two travel with its answer, and so arrive before the end.
-  Gate launched;
-  Launch surplus;
-  host.OnSend(2, [&](const HostRequest&) -> absl::StatusOr<Tensor> {
-    YONDER_RETURN_IF_ERROR(launched.Wait());
-    surplus.Push(2, Int(2));
-    surplus.Push(2, Int(3));
-    return Int(1);
-  });
-  surplus = stream.Launch(consume, {Int(1)}, host);
-  launched.CountDown();
+  // The second value is long enough to be still on its way when the launch ends, and the third has
+  // not left by then.
+  Blockage again(stream);
+  const Launch surplus = stream.Launch(consume, {Int(1)}, host);
+  for (const Tensor& value : {Int(1), Pattern(2 << 20), Int(3)}) surplus.Push(2, value);
+  again.Release();
   const LaunchReport report = Must(surplus.Done());
   ASSERT_EQ(report.unused.size(), 1);
   EXPECT_EQ(report.unused[0].channel_id, 2);

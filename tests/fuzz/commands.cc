@@ -175,7 +175,8 @@ class Script {
     const char* const text =
         choices_.Below(2) == 0
             ? "values { launch: $0 channel_id: 2 value { shape { type: S64 } ints: 5 } }"
-            : "values { launch: $0 channel_id: 2 value { shape { type: S64 } data: 'half' } } "
+            : "values { launch: $0 channel_id: 2 value { shape { type: S64 } data: 'half' } "
+              "more: true } "
               "values { launch: $0 channel_id: 2 value { shape { type: S64 } data: 'rest' } "
               "offset: 4 }";
     CHECK_OK(session().Feed(Damaged(Parse<v1::HostSendRequest>(text, Recent(launches_)))));

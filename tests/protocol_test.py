@@ -1,0 +1,64 @@
+"""Mistakes that only a client written against the protos can make."""
+
+import pytest
+from operations_protocol import Peer, refused, s32
+
+RECEIVES_ONE = """\
+func.func @main(%start: !stablehlo.token) -> tensor<i32> {
+  %value, %end = "stablehlo.recv"(%start) {
+    channel_handle = #stablehlo.channel_handle<handle = 2, type = 3>, is_host_transfer = true
+  } : (!stablehlo.token) -> (tensor<i32>, !stablehlo.token)
+  return %value : tensor<i32>
+}
+"""
+
+UPLOAD = {"upload": {"buffer": 1, "bulk": True, "value": {"shape": {"type": "U8", "dims": [4]}}}}
+
+
+@pytest.fixture
+def peer(daemon):
+    with Peer(daemon) as connected:
+        yield connected
+
+
+@pytest.fixture
+def session(peer):
+    opened = peer.open()
+    yield opened
+    peer.call("CloseSession", session=opened)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"abc", "ended after 3"), (b"abcde", "a chunk of 5 at offset 0")]
+)
+def test_an_upload_of_the_wrong_size_fails_its_command(peer, session, data, cause):
+    with peer.submit(session, UPLOAD) as replies:
+        with refused("INVALID_ARGUMENT", cause):
+            peer.call("Upload", session=session, command=1, data=data)
+        assert cause in next(replies).completions[0].error.message
+
+
+def test_a_chunk_after_the_last_is_refused(peer, session):
+    chunks = [{"session": session, "command": 1, "data": b"abcd"}, {"offset": 4, "data": b"e"}]
+    with peer.submit(session, UPLOAD), refused("INVALID_ARGUMENT", "a chunk of 1 at offset 4"):
+        list(peer.start("Upload", iter(chunks)))
+
+
+def test_partial_uploads_add_up(peer, session):
+    with peer.submit(session, UPLOAD):
+        peer.call("Upload", session=session, command=1, offset=2, data=b"cd", partial=True)
+        peer.call("Upload", session=session, command=1, data=b"ab")
+        assert peer.call("Download", session=session, buffer=1).data == b"abcd"
+
+
+def test_run_reports_feeds_that_are_left_over(peer):
+    feeds = [{"channel_id": channel, "value": s32(7)} for channel in (2, 2, 2, 5)]
+    run = peer.call("Run", program={"text": RECEIVES_ONE}, feeds=feeds)
+    assert run.results[0].values == [7]
+    assert [(c.channel_id, c.taken, c.unused) for c in run.leftovers] == [(2, 1, 2), (5, 0, 1)]
+
+
+def test_run_takes_an_op_with_several_results(peer):
+    vector = {"shape": {"type": "F32", "dims": [3]}, "values": [5, 9, 7]}
+    run = peer.call("Run", op={"name": "TopKV2"}, arguments=[vector, s32(2)], op_results=2)
+    assert [result.values for result in run.results] == [[9, 7], [1, 2]]

@@ -32,7 +32,7 @@ absl::Status Resource::CheckUsable() const {
 
 absl::Status Command::Await(absl::Duration timeout) {
   if (ready()) return FutureState::Await(timeout);
-  queue_->Flush();
+  queue_->FlushToWait();
   Command* const waiter = handling;
   if (waiter == nullptr || waiter->queue_ != queue_) return FutureState::Await(timeout);
 

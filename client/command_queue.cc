@@ -11,9 +11,13 @@ namespace {
 
 // How long frees and acknowledgements wait for a command to travel with.
 constexpr auto kDoze = std::chrono::milliseconds(1);
-// With this many commands in flight the daemon is not idle, and a pause makes for fewer messages.
-constexpr size_t kBusyCommands = 128;
-constexpr auto kBusyPause = std::chrono::microseconds(200);
+// A message costs as much as dozens of commands. So if more come right after one that had this
+// many, the sender lets them gather.
+constexpr uint64_t kBusyCommands = 4;
+constexpr auto kBusyPause = std::chrono::microseconds(700);
+// A wait is prompt if it follows no more commands than this, within this time.
+constexpr size_t kPromptCommands = 8;
+constexpr auto kPromptTime = std::chrono::microseconds(50);
 // The daemon keeps a response until it is acknowledged, so a large one is acknowledged at once.
 constexpr size_t kLargeResponse = 64 << 10;
 
@@ -58,10 +62,18 @@ void CommandQueue::Update(Change change) {
   std::unique_lock lock(mutex_);
   const uint64_t sequence = log_.last_sequence();
   const auto deadline = graph_.next_deadline();
-  change(aftermath);
-  if (log_.last_sequence() != sequence || graph_.next_deadline() != deadline) {
+  const Urgency urgency = change(aftermath);
+  if (graph_.next_deadline() != deadline) {
     Raise(Urgency::kNow, lock);
+  } else if (log_.last_sequence() != sequence) {
+    Raise(urgency, lock);
   }
+}
+
+bool CommandQueue::ExpectsFlush() {
+  if (burst_commands_++ == 0) burst_start_ = Clock::now();
+  const bool dozing = wake_at_ == Urgency::kNow;
+  return waits_promptly_ && dozing && burst_commands_ <= kPromptCommands;
 }
 
 void CommandQueue::Raise(Urgency urgency, std::unique_lock<std::mutex>& lock) {
@@ -74,7 +86,10 @@ void CommandQueue::Raise(Urgency urgency, std::unique_lock<std::mutex>& lock) {
 
 void CommandQueue::Enqueue(const std::shared_ptr<Command>& command,
                            std::unique_ptr<Request> request) {
-  Update([&](Aftermath& aftermath) { graph_.Add(command, std::move(request), aftermath); });
+  Update([&](Aftermath& aftermath) {
+    graph_.Add(command, std::move(request), aftermath);
+    return ExpectsFlush() ? Urgency::kSoon : Urgency::kNow;
+  });
 }
 
 void CommandQueue::Free(uint64_t handle, bool small) {
@@ -92,13 +107,25 @@ void CommandQueue::Return(uint64_t sequence, const absl::Status& status) {
   Flush();
 }
 
-void CommandQueue::Flush() {
+uint64_t CommandQueue::Flush() {
+  std::unique_lock lock(mutex_);
+  urgency_ = Urgency::kNone;
+  if (!log_.Seal()) return 0;
+  const uint64_t commands = log_.last_sequence() - flushed_;
+  flushed_ += commands;
+  lock.unlock();
+  duplex_.Flush();
+  return commands;
+}
+
+void CommandQueue::FlushToWait() {
   {
     const std::lock_guard lock(mutex_);
-    urgency_ = Urgency::kNone;
-    if (!log_.Seal()) return;
+    if (const size_t commands = std::exchange(burst_commands_, 0); commands > 0) {
+      waits_promptly_ = commands <= kPromptCommands && Clock::now() - burst_start_ <= kPromptTime;
+    }
   }
-  duplex_.Flush();
+  Flush();
 }
 
 void CommandQueue::RunSender() {
@@ -111,6 +138,7 @@ void CommandQueue::RunSender() {
     wake_at_.reset();
     return woken;
   };
+  Clock::time_point busy_until;
   while (graph_.failure().ok()) {
     if (urgency_ != Urgency::kNow) {
       // Dozing after all activity spares a busy caller's frees the cost of waking this thread.
@@ -120,12 +148,17 @@ void CommandQueue::RunSender() {
         continue;
       }
     }
-    const bool busy = graph_.in_flight() >= kBusyCommands;
     const bool timed = graph_.next_deadline().has_value();
     lock.unlock();
-    if (timed) Update([this](Aftermath& aftermath) { graph_.Expire(aftermath); });
-    if (busy) std::this_thread::sleep_for(kBusyPause);
-    Flush();
+    if (timed) {
+      Update([this](Aftermath& aftermath) {
+        graph_.Expire(aftermath);
+        return Urgency::kNow;
+      });
+    }
+    if (Clock::now() < busy_until) std::this_thread::sleep_for(kBusyPause);
+    const uint64_t sent = Flush();
+    if (sent >= kBusyCommands) busy_until = Clock::now() + kBusyPause;
     lock.lock();
   }
 }
@@ -163,6 +196,7 @@ void CommandQueue::Cancel(Command& command, const absl::Status& reason) {
   Update([&](Aftermath& aftermath) {
     const uint64_t sequence = graph_.Cancel(command, reason, aftermath);
     if (sequence != 0) cancel_({.command = sequence, .through = sequence});
+    return Urgency::kNow;
   });
 }
 
@@ -172,6 +206,7 @@ void CommandQueue::Cancel(const Lane* lane) {
       cancel_({.stream = lane == nullptr ? 0 : lane->handle, .through = log_.last_sequence()});
     }
     graph_.CancelHeld(lane, aftermath);
+    return Urgency::kNow;
   });
 }
 

@@ -34,7 +34,8 @@ class HandlerCount {
 // A session's end of `Submit`: commands go in, and their futures end.
 //
 // Enqueue only appends, and wakes a sender thread. A caller that goes on to wait flushes on its own
-// thread first, so a launch and the read of its result leave in one message, with no thread hop.
+// thread first, so a launch and the read of its result leave in one message, with no thread hop;
+// while a caller keeps doing so, the sender is left to doze.
 // Frees and acknowledgements, which nobody waits for, leave with the next command or within a
 // millisecond. Thread-safe, and no method blocks but Close.
 class CommandQueue {
@@ -60,8 +61,10 @@ class CommandQueue {
   void Free(uint64_t handle, bool small);
   // Answers a HostFunction.
   void Return(uint64_t sequence, const absl::Status& status);
-  void Flush();
-
+  // Returns how many commands were new.
+  uint64_t Flush();
+  // The same, by a caller that is about to wait.
+  void FlushToWait();
   // The command fails with `reason`, unless it ends first.
   void Cancel(Command& command, const absl::Status& reason);
   // A null `lane` stands for the whole session.
@@ -82,9 +85,11 @@ class CommandQueue {
   // How soon the log's new contents should leave.
   enum class Urgency { kNone, kSoon, kNow };
 
-  // Runs `change` under the lock, and sees to it that any commands that it issues are sent.
+  // Runs `change` under the lock, and has any commands that it issues sent as soon as it says.
   template <typename Change>
   void Update(Change change);
+  // Counts a command, and returns whether its caller is likely to flush it in a moment.
+  bool ExpectsFlush();
   // Unlocks.
   void Raise(Urgency urgency, std::unique_lock<std::mutex>& lock);
   void RunSender();
@@ -98,9 +103,14 @@ class CommandQueue {
   std::mutex mutex_;
   CommandLog log_;
   CommandGraph graph_;
+  uint64_t flushed_ = 0;  // A sequence number.
   Urgency urgency_ = Urgency::kNone;
   // The sender is waiting, and needs a wakeup for this urgency or a higher one.
   std::optional<Urgency> wake_at_;
+  // What has been enqueued since the last wait, and whether that wait came right behind its own.
+  size_t burst_commands_ = 0;
+  Clock::time_point burst_start_;
+  bool waits_promptly_ = false;
   std::condition_variable wakeup_;
   std::thread sender_;
 };

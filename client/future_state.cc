@@ -4,6 +4,7 @@
 #include "client/clock.h"
 #include "client/errors.h"
 #include "client/thread_pool.h"
+#include "proto/spin.h"
 #include "yonder/future.h"
 
 namespace yonder::internal {
@@ -42,9 +43,9 @@ void FutureState::PublishIfDue(std::unique_lock<std::mutex>& lock) {
 }
 
 absl::Status FutureState::Await(absl::Duration timeout) {
-  if (ready()) return status_;
-  std::unique_lock lock(mutex_);
   const auto done = [this] { return ready(); };
+  if (timeout >= absl::Milliseconds(1) ? SpinBriefly(done) : done()) return status_;
+  std::unique_lock lock(mutex_);
   if (timeout >= kForever) {
     published_.wait(lock, done);
   } else if (timeout <= absl::ZeroDuration() ||

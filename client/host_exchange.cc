@@ -6,6 +6,7 @@
 
 #include "client/thread_pool.h"
 #include "google/protobuf/arena.h"
+#include "proto/spin.h"
 #include "proto/wire.h"
 #include "yonder/v1/device_service.pb.h"
 
@@ -36,11 +37,12 @@ HostExchange::HostExchange(std::string session, ChannelLimits limits)
       limits_(limits),
       host_send_("HostSend", {.restart = std::bind_front(&HostExchange::RestartValues, this),
                               .next = std::bind_front(&HostExchange::NextValues, this),
-                              .receive = std::bind_front(&HostExchange::ReceiveRequests, this)}),
+                              // Its requests and credits come on HostRecv.
+                              .receive = [](std::string_view) { return false; }}),
       host_recv_("HostRecv",
                  {.restart = std::bind_front(&HostExchange::RestartAcknowledgements, this),
                   .next = std::bind_front(&HostExchange::NextAcknowledgements, this),
-                  .receive = std::bind_front(&HostExchange::ReceiveValues, this)}) {}
+                  .receive = std::bind_front(&HostExchange::Receive, this)}) {}
 
 bool HostExchange::Begin(const std::shared_ptr<Dialogue>& dialogue, std::shared_ptr<Command> launch,
                          uint64_t sequence) {
@@ -117,9 +119,7 @@ void HostExchange::Serve(Dialogue& dialogue, int device) {
   DeviceSide& side = dialogue.devices_[device];
   const Turn turn = {dialogue, side, routes, launch.get(), lock};
 
-  const auto more = [&] { return side.inbox.HasNext(); };
-  while (more() ||
-         (side.inbox.finished() >= kLoopTransfers && side.arrived.wait_for(lock, kLinger, more))) {
+  while (side.inbox.HasNext() || (side.inbox.finished() >= kLoopTransfers && Linger(turn))) {
     Arrival arrival = side.inbox.Take();
     arrival.message.launch = dialogue.launch_id_;
     const bool was_sound = dialogue.failure_.ok();
@@ -136,6 +136,16 @@ void HostExchange::Serve(Dialogue& dialogue, int device) {
   }
   side.served = false;
   if (side.inbox.OwesAcknowledgement()) Acknowledge(turn, device);
+}
+
+bool HostExchange::Linger(const Turn& turn) {
+  DeviceSide& side = turn.side;
+  const auto end = std::chrono::steady_clock::now() + kLinger;
+  side.has_news = false;
+  turn.lock.unlock();
+  SpinBriefly([&] { return side.has_news.load(); });
+  turn.lock.lock();
+  return side.arrived.wait_until(turn.lock, end, [&] { return side.inbox.HasNext(); });
 }
 
 void HostExchange::Deliver(const Turn& turn, const Arrival& arrival) {
@@ -204,6 +214,7 @@ void HostExchange::Dispatch(const std::shared_ptr<Dialogue>& dialogue, int devic
                             Wakeups& wakeups) {
   DeviceSide& side = dialogue->devices_[device];
   if (!side.inbox.HasNext()) return;
+  side.has_news = true;
   if (!std::exchange(side.served, true)) {
     RunOnPool([self = shared_from_this(), dialogue, device] { self->Serve(*dialogue, device); });
   } else if (wakeups.empty() || wakeups.back().get() != &side.arrived) {
@@ -211,38 +222,7 @@ void HostExchange::Dispatch(const std::shared_ptr<Dialogue>& dialogue, int devic
   }
 }
 
-bool HostExchange::ReceiveRequests(std::string_view message) {
-  Arena arena;
-  auto* response = Arena::Create<v1::HostSendResponse>(&arena);
-  if (!response->ParseFromString(message)) return false;
-
-  Wakeups wakeups;
-  bool offered = false;
-  std::unique_lock lock(mutex_);
-  const auto credit = [&](Dialogue& dialogue, int device, int64_t channel, uint64_t taken) {
-    HostFeed& feed = dialogue.devices_[device].feeds[channel];
-    feed.Credit(taken);
-    offered |= Offer(dialogue, device, channel, feed);
-  };
-  for (const v1::ChannelCredit& grant : response->credits()) {
-    const auto found = dialogues_.find(grant.launch());
-    if (found == dialogues_.end()) continue;
-    credit(*found->second, grant.device(), grant.channel_id(), grant.taken());
-  }
-  for (const v1::Transfer& request : response->requests()) {
-    const auto found = dialogues_.find(request.launch());
-    if (found == dialogues_.end()) continue;
-    credit(*found->second, request.device(), request.channel_id(), request.ordinal() - 1);
-    found->second->devices_[request.device()].inbox.AddRequest(request);
-    Dispatch(found->second, request.device(), wakeups);
-  }
-  lock.unlock();
-  for (const auto& wakeup : wakeups) wakeup->notify_one();
-  if (offered) host_send_.Flush();
-  return true;
-}
-
-bool HostExchange::ReceiveValues(std::string_view message) {
+bool HostExchange::Receive(std::string_view message) {
   Arena arena;
   auto* response = Arena::Create<v1::HostRecvResponse>(&arena);
   if (!response->ParseFromString(message)) return false;
@@ -255,8 +235,27 @@ bool HostExchange::ReceiveValues(std::string_view message) {
     found->second->devices_[chunk.transfer().device()].inbox.AddChunk(chunk);
     Dispatch(found->second, chunk.transfer().device(), wakeups);
   }
+  bool offered = false;
+  const auto credit = [&](Dialogue& dialogue, int device, int64_t channel, uint64_t taken) {
+    HostFeed& feed = dialogue.devices_[device].feeds[channel];
+    feed.Credit(taken);
+    offered |= Offer(dialogue, device, channel, feed);
+  };
+  for (const v1::ChannelCredit& grant : response->host_send().credits()) {
+    const auto found = dialogues_.find(grant.launch());
+    if (found == dialogues_.end()) continue;
+    credit(*found->second, grant.device(), grant.channel_id(), grant.taken());
+  }
+  for (const v1::Transfer& request : response->host_send().requests()) {
+    const auto found = dialogues_.find(request.launch());
+    if (found == dialogues_.end()) continue;
+    credit(*found->second, request.device(), request.channel_id(), request.ordinal() - 1);
+    found->second->devices_[request.device()].inbox.AddRequest(request);
+    Dispatch(found->second, request.device(), wakeups);
+  }
   lock.unlock();
   for (const auto& wakeup : wakeups) wakeup->notify_one();
+  if (offered) host_send_.Flush();
   return true;
 }
 
@@ -273,7 +272,6 @@ std::string HostExchange::RestartValues() {
   message_budget_ = kFirstMessageBytes;
   v1::HostSendRequest request;
   request.set_session(session_);
-  request.set_subscribe(true);
   return request.SerializeAsString();
 }
 
@@ -313,6 +311,7 @@ std::string HostExchange::RestartAcknowledgements() {
   v1::HostRecvRequest request;
   request.set_session(session_);
   request.set_subscribe(true);
+  request.set_include_host_send(true);
   return request.SerializeAsString();
 }
 

@@ -1,6 +1,7 @@
 #ifndef YONDER_CLIENT_HOST_EXCHANGE_H_
 #define YONDER_CLIENT_HOST_EXCHANGE_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -44,7 +45,8 @@ class Dialogue {
     std::map<std::string, int64_t, std::less<>> ids;
     bool served = false;  // A thread runs the handlers, or is about to.
     std::condition_variable arrived;
-    Scratch scratch;  // For that thread alone.
+    std::atomic<bool> has_news = false;  // The same, for that thread while it polls.
+    Scratch scratch;                     // For that thread alone.
   };
 
   const uint64_t launch_id_;
@@ -92,14 +94,14 @@ class HostExchange : public std::enable_shared_from_this<HostExchange> {
   // Runs the device's handlers for as long as it has transfers.
   void Serve(Dialogue& dialogue, int device);
   // These unlock for a while, so the launch may end under them.
+  bool Linger(const Turn& turn);  // Returns whether another transfer has come.
   void Deliver(const Turn& turn, const Arrival& arrival);
   void Answer(const Turn& turn, const HostRequest& request);
   void Acknowledge(const Turn& turn, int device);
   // Queues the feed for sending, and returns true, if it has something to send.
   bool Offer(const Dialogue& dialogue, int device, int64_t channel, const HostFeed& feed);
 
-  bool ReceiveRequests(std::string_view message);
-  bool ReceiveValues(std::string_view message);
+  bool Receive(std::string_view message);
   // Sees to it that a thread will serve what has arrived, and adds to `wakeups` if one is waiting.
   void Dispatch(const std::shared_ptr<Dialogue>& dialogue, int device, Wakeups& wakeups);
   std::string RestartValues();

@@ -24,7 +24,7 @@ struct Arrival {
   absl::Status status;  // Not OK if the value could not be stored.
 };
 
-// The transfers of one launch on one device. They come over two RPCs, in chunks, and again after a
+// The transfers of one launch on one device. They come in chunks, in any order, and again after a
 // lost connection; they leave whole, once each, in the program's order. Not thread-safe.
 class HostInbox {
  public:

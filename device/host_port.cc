@@ -1,13 +1,24 @@
 #include "device/host_port.h"
 
+#include <utility>
 #include "device/launch_channels.h"
 #include "proto/wire.h"
 
 namespace yonder::device {
 
-HostPort::HostPort(Scheduler& scheduler) {
+HostPort::HostPort(Scheduler& scheduler) : scheduler_(scheduler) {
   scheduler.Watch(values);
   scheduler.Watch(requests);
+}
+
+// One alarm serves all the values before it, since setting it wakes the timer's thread.
+void HostPort::AnnounceValuesBeforeRequest() {
+  if (!merged_) return AnnounceValues();
+  if (holding_) return;
+  holding_ = scheduler_.After(absl::Milliseconds(1), [this] {
+    holding_.reset();
+    AnnounceValues();
+  });
 }
 
 void HostPort::Fill(uint64_t& cursor,
@@ -24,21 +35,29 @@ void HostPort::Fill(uint64_t& cursor,
 bool HostPort::TakeValues(v1::HostRecvResponse& response) {
   Fill(values_cursor_,
        [&](LaunchChannels& channels, int64_t& room) { channels.TakeValues(response, room); });
+  if (merged_ && FillRequests(*response.mutable_host_send())) return true;
+  response.clear_host_send();
   return !response.values().empty();
 }
 
 bool HostPort::TakeRequests(v1::HostSendResponse& response) {
+  return !merged_ && FillRequests(response);
+}
+
+bool HostPort::FillRequests(v1::HostSendResponse& response) {
   Fill(requests_cursor_,
        [&](LaunchChannels& channels, int64_t& room) { channels.TakeRequests(response, room); });
   return !response.requests().empty() || !response.credits().empty();
 }
 
-void HostPort::RewindValues() {
+void HostPort::RewindValues(bool with_requests) {
+  if (std::exchange(merged_, with_requests) || with_requests) RewindRequests();
   for (const auto& [launch, channels] : launches_) channels->RewindValues();
 }
 
 void HostPort::RewindRequests() {
   for (const auto& [launch, channels] : launches_) channels->RewindRequests();
+  AnnounceRequests();
 }
 
 void HostPort::Acknowledge(const v1::Acknowledgement& acknowledgement) {

@@ -13,6 +13,8 @@ using Turn = Scheduler::Turn;
 
 constexpr int kMaxChannelsReported = 1 << 16;  // More would not fit in a message.
 constexpr int kMaxTransfersShown = 4;
+// From a send to the next recv. This covers the write of that send, if it is not held back.
+constexpr int64_t kPromptNanos = 100'000;
 
 }  // namespace
 
@@ -71,10 +73,16 @@ void LaunchChannels::Send(Site site, std::span<const std::byte> value, Done done
   if (!parcel.ok()) Fail(crossing.channel_id, parcel.status());
   if (!status_.ok()) return Resume(crossing, /*waited=*/false, status_);
   DeviceState& device = StateOf(site.device);
+  if (!device.sending_since) device.sending_since = crossing.start;
+  device.asks_promptly &= crossing.start - *device.sending_since < kPromptNanos;
   crossing.number = ++device.transfers;
   const auto [entry, has_room] = device.sent.Push({std::move(crossing), *std::move(parcel)});
   if (has_room) Resume(entry.crossing, /*waited=*/false, absl::OkStatus());
-  context_.host.values.ready = true;
+  if (has_room && device.asks_promptly) {
+    context_.host.AnnounceValuesBeforeRequest();
+  } else {
+    context_.host.AnnounceValues();
+  }
 }
 
 void LaunchChannels::Recv(Site site, std::span<std::byte> value, Done done) {
@@ -86,10 +94,13 @@ void LaunchChannels::Recv(Site site, std::span<std::byte> value, Done done) {
   if (inbox.unused() > 0) return Match(inbox);
 
   DeviceState& device = StateOf(site.device);
+  if (const auto since = std::exchange(device.sending_since, std::nullopt)) {
+    device.asks_promptly = request.crossing.start - *since < kPromptNanos;
+  }
   request.crossing.number = ++device.transfers;
   device.requests.push_back(static_cast<const TransferId&>(request.crossing));
   Forget(device, 0);
-  context_.host.requests.ready = true;
+  context_.host.AnnounceRequests();
   if (recv_timeout_ != absl::InfiniteDuration()) {
     request.deadline = context_.scheduler.InterruptAfter(
         recv_timeout_, launch_.sequence,
@@ -141,7 +152,7 @@ void LaunchChannels::Match(Inbox& inbox) {
       context_.scheduler.Defer(std::move(deliver));
     }
   }
-  if (inbox.has_credit()) context_.host.requests.ready = true;
+  if (inbox.has_credit()) context_.host.AnnounceRequests();
 }
 
 void LaunchChannels::Acknowledge(const v1::Acknowledgement& acknowledgement) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "device/channel_queues.h"
@@ -55,6 +56,9 @@ class LaunchChannels final : public HostLink {
     // even of one that a pushed value has answered in the meantime.
     std::deque<TransferId> requests;
     size_t announced = 0;
+    // The first send since the last numbered recv, and whether that recv came right after its own.
+    std::optional<int64_t> sending_since;
+    bool asks_promptly = false;
   };
 
   const v1::Channel& ChannelAt(Site site) const;

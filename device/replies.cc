@@ -1,5 +1,6 @@
 #include "device/replies.h"
 
+#include <algorithm>
 #include "proto/wire.h"
 
 namespace yonder::device {
@@ -48,6 +49,14 @@ std::shared_ptr<const v1::SubmitResponse> Replies::Take() {
   std::shared_ptr<const v1::SubmitResponse> proto = message.proto;
   if (!resumable_) DropFirst();
   return proto;
+}
+
+bool Replies::routine() const {
+  return std::all_of(messages_.begin() + static_cast<ptrdiff_t>(taken_), messages_.end(),
+                     [](const Message& message) {
+                       return message.proto->completions().empty() &&
+                              message.proto->reached().empty();
+                     });
 }
 
 void Replies::Acknowledge(uint64_t number) {

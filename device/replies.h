@@ -30,6 +30,8 @@ class Replies {
   void Clear();
 
   bool all_taken() const { return taken_ == messages_.size(); }
+  // Whether all that is new is that commands have succeeded.
+  bool routine() const;
   uint64_t bytes() const { return bytes_; }
 
   Subscription subscription;

@@ -14,7 +14,7 @@ using Step = Operation::Step;
 // How long a thread runs brief operations before it sends their replies or, if it is a network
 // thread, hands them to the pool. A few round trips' worth.
 constexpr int64_t kSliceNanos = 500'000;
-
+constexpr int64_t kShortRunNanos = 250'000;
 uint64_t QueuedBytes(const Operation& operation) {
   uint64_t bytes = 256 + 64 * (operation.inputs.size() + operation.outputs.size());
   for (const auto& [key, writes] : operation.variables) {
@@ -134,16 +134,23 @@ void Scheduler::InterruptIf(absl::FunctionRef<bool(const Operation&)> chosen,
 
 Timer::Alarm Scheduler::InterruptAfter(absl::Duration delay, uint64_t sequence,
                                        absl::Status reason) {
-  return services_.timer.After(delay, [weak = self_, sequence, reason = std::move(reason)] {
+  return After(delay, [this, sequence, reason = std::move(reason)] {
+    if (Operation* late = Find(sequence)) Interrupt(*late, reason);
+  });
+}
+
+Timer::Alarm Scheduler::After(absl::Duration delay, absl::AnyInvocable<void() &&> action) {
+  return services_.timer.After(delay, [weak = self_, action = std::move(action)]() mutable {
     const std::shared_ptr<Scheduler> self = weak.lock();
     if (!self) return;
     const Turn turn(*self, Thread::kOther);
-    if (Operation* late = self->Find(sequence)) self->Interrupt(*late, reason);
+    std::move(action)();
   });
 }
 
 void Scheduler::Drain(Thread thread, std::unique_lock<std::mutex>& lock) {
   int64_t slice_end = 0;
+  int64_t last_run = 0;
   while (!ready_.empty()) {
     Operation& operation = *ready_.front();
     ready_.pop_front();
@@ -163,7 +170,10 @@ void Scheduler::Drain(Thread thread, std::unique_lock<std::mutex>& lock) {
     if (step == Step::kRunBriefly && thread != Thread::kOther && now < slice_end) {
       lock.unlock();
     } else if (thread == Thread::kPool && (step == Step::kRunBriefly || ready_.empty())) {
+      // A message for each of a run of short launches would take as long as they do.
+      if (step == Step::kRun && now - last_run < kShortRunNanos) HoldReplies();
       ReleaseAndNotify(lock);
+      last_run = now;
       slice_end = 0;
     } else {
       RunOnPool(operation);
@@ -176,6 +186,16 @@ void Scheduler::Drain(Thread thread, std::unique_lock<std::mutex>& lock) {
   }
   backlog_.Cover(queued_bytes_ + replies_.bytes());
   ReleaseAndNotify(lock);
+}
+
+void Scheduler::HoldReplies() {
+  if (!replies_.subscription.ready || !replies_.routine()) return;
+  replies_.subscription.ready = false;
+  if (holding_) return;
+  holding_ = After(absl::Milliseconds(1), [this] {
+    holding_.reset();
+    replies_.subscription.ready = true;
+  });
 }
 
 void Scheduler::RunOnPool(Operation& operation) {

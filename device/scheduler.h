@@ -87,6 +87,8 @@ class Scheduler {
   void InterruptIf(absl::FunctionRef<bool(const Operation&)> chosen, const absl::Status& reason);
   [[nodiscard]] Timer::Alarm InterruptAfter(absl::Duration delay, uint64_t sequence,
                                             absl::Status reason);
+  // Calls `action` in a turn of its own, unless the session is gone by then.
+  [[nodiscard]] Timer::Alarm After(absl::Duration delay, absl::AnyInvocable<void() &&> action);
 
   // Calls `action` once the lock is released.
   void Defer(absl::AnyInvocable<void() &&> action) { deferred_.push_back(std::move(action)); }
@@ -102,6 +104,8 @@ class Scheduler {
   absl::Status CoverBacklog(uint64_t more);
   void Drain(Thread thread, std::unique_lock<std::mutex>& lock);
   void ReleaseAndNotify(std::unique_lock<std::mutex>& lock);
+  // Puts off telling of routine replies, for a millisecond at most.
+  void HoldReplies();
   void RunOnPool(Operation& operation);
   // Polls the operation if it can be, and applies any interruption.
   Operation::Step Advance(Operation& operation);
@@ -123,6 +127,7 @@ class Scheduler {
   Allowance backlog_{services_.backlog};
   VariableOrder variable_order_;
   Replies replies_;
+  std::optional<Timer::Alarm> holding_;
   std::vector<Subscription*> subscriptions_;
   absl::InlinedVector<absl::AnyInvocable<void() &&>, 2> deferred_;
 };

@@ -71,7 +71,7 @@ Session::Session(Services& services, uint64_t number, std::string identity,
 
 Subscription& Session::SubscriptionTo(Output output) {
   if (output == Output::kReplies) return context_.scheduler.replies().subscription;
-  return output == Output::kValues ? context_.host.values : context_.host.requests;
+  return output == Output::kRequests ? context_.host.requests : context_.host.values;
 }
 
 absl::Status Session::Subscribe(Output output, std::shared_ptr<Listener> listener) {
@@ -84,7 +84,8 @@ absl::Status Session::Subscribe(Output output, std::shared_ptr<Listener> listene
     });
   }
   if (output == Output::kReplies) context_.scheduler.replies().Rewind();
-  if (output == Output::kValues) context_.host.RewindValues();
+  if (output == Output::kValues) context_.host.RewindValues(/*with_requests=*/false);
+  if (output == Output::kValuesAndRequests) context_.host.RewindValues(/*with_requests=*/true);
   if (output == Output::kRequests) context_.host.RewindRequests();
   subscription.ready = true;
   return absl::OkStatus();

@@ -41,9 +41,10 @@ class Waiter {
 class Session : public std::enable_shared_from_this<Session> {
  public:
   enum class Output {
-    kReplies,   // For Submit.
-    kValues,    // For HostRecv.
-    kRequests,  // For HostSend.
+    kReplies,            // For Submit.
+    kValues,             // For HostRecv.
+    kRequests,           // For HostSend.
+    kValuesAndRequests,  // For a HostRecv that takes HostSend's place too.
   };
 
   static std::shared_ptr<Session> Make(Services& services, uint64_t number, std::string identity,

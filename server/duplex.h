@@ -48,15 +48,14 @@ class Duplex : public grpc::ServerBidiReactor<Request, Response>,
   }
 
  protected:
-  Duplex(Caller caller, device::Session::Output output)
-      : caller_(std::move(caller)), output_(output) {}
+  explicit Duplex(Caller caller) : caller_(std::move(caller)) {}
 
-  // Sees the first request before Handle does.
-  virtual bool Subscribes(const Request& first) = 0;
+  // Sees the first request before Handle does, and returns what the RPC subscribes to.
+  virtual std::optional<device::Session::Output> OutputFor(const Request& first) = 0;
   // Must lead to one call of Handled. The request is valid until then.
   virtual void Handle(const Request& request) = 0;
   virtual void OnHalfClose() {
-    if (!subscribed_) OnEnd(absl::OkStatus());
+    if (!subscribed()) OnEnd(absl::OkStatus());
   }
   // The next response, valid until the next call, or null.
   virtual const Response* Take() = 0;
@@ -72,7 +71,7 @@ class Duplex : public grpc::ServerBidiReactor<Request, Response>,
 
   device::Session& session() const { return *session_; }
   device::Waiter& waiter() { return waiter_; }
-  bool subscribed() const { return subscribed_; }
+  bool subscribed() const { return output_.has_value(); }
 
  private:
   void ReadNext() {
@@ -92,8 +91,8 @@ class Duplex : public grpc::ServerBidiReactor<Request, Response>,
 
   absl::Status Open() {
     YONDER_ASSIGN_OR_RETURN(session_, caller_.FindSession(request_->session()));
-    subscribed_ = Subscribes(*request_);
-    return subscribed_ ? session_->Subscribe(output_, this->shared_from_this()) : absl::OkStatus();
+    output_ = OutputFor(*request_);
+    return output_ ? session_->Subscribe(*output_, this->shared_from_this()) : absl::OkStatus();
   }
 
   // Runs on the one thread that has set `writing_`, which stays set until a write is done.
@@ -125,14 +124,13 @@ class Duplex : public grpc::ServerBidiReactor<Request, Response>,
   void OnDone() final {
     const std::shared_ptr<Duplex> self = std::move(self_);
     waiter_.Withdraw();
-    if (session_) session_->Unsubscribe(output_, *this);
+    if (output_) session_->Unsubscribe(*output_, *this);
   }
 
   const Caller caller_;
-  const device::Session::Output output_;
   std::shared_ptr<Duplex> self_;
   std::shared_ptr<device::Session> session_;
-  bool subscribed_ = false;
+  std::optional<device::Session::Output> output_;
   device::Waiter waiter_;
 
   // Enough for a few commands, so that a lone request allocates nothing.

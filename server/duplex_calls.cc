@@ -1,6 +1,7 @@
 // Submit, HostSend and HostRecv.
 #include <algorithm>
 #include <atomic>
+#include <optional>
 
 #include "server/calls.h"
 #include "server/duplex.h"
@@ -12,15 +13,15 @@ using Output = device::Session::Output;
 
 class SubmitCall final : public Duplex<v1::SubmitRequest, v1::SubmitResponse> {
  public:
-  explicit SubmitCall(Caller caller) : Duplex(std::move(caller), Output::kReplies) {}
+  explicit SubmitCall(Caller caller) : Duplex(std::move(caller)) {}
 
  private:
-  bool Subscribes(const v1::SubmitRequest& first) override {
+  std::optional<Output> OutputFor(const v1::SubmitRequest& first) override {
     // What the client has seen must be gone before the rest is repeated.
     v1::SubmitRequest acknowledgement;
     acknowledgement.set_acknowledged(first.acknowledged());
     session().Submit(acknowledgement).IgnoreError();
-    return true;
+    return Output::kReplies;
   }
 
   void Handle(const v1::SubmitRequest& request) override { Handled(session().Submit(request)); }
@@ -45,10 +46,12 @@ class SubmitCall final : public Duplex<v1::SubmitRequest, v1::SubmitResponse> {
 
 class HostSendCall final : public Duplex<v1::HostSendRequest, v1::HostSendResponse> {
  public:
-  explicit HostSendCall(Caller caller) : Duplex(std::move(caller), Output::kRequests) {}
+  explicit HostSendCall(Caller caller) : Duplex(std::move(caller)) {}
 
  private:
-  bool Subscribes(const v1::HostSendRequest& first) override { return first.subscribe(); }
+  std::optional<Output> OutputFor(const v1::HostSendRequest& first) override {
+    return first.subscribe() ? std::optional(Output::kRequests) : std::nullopt;
+  }
 
   void Handle(const v1::HostSendRequest& request) override {
     uint64_t last = 0;
@@ -76,13 +79,14 @@ class HostSendCall final : public Duplex<v1::HostSendRequest, v1::HostSendRespon
 
 class HostRecvCall final : public Duplex<v1::HostRecvRequest, v1::HostRecvResponse> {
  public:
-  explicit HostRecvCall(Caller caller) : Duplex(std::move(caller), Output::kValues) {}
+  explicit HostRecvCall(Caller caller) : Duplex(std::move(caller)) {}
 
  private:
-  bool Subscribes(const v1::HostRecvRequest& first) override {
+  std::optional<Output> OutputFor(const v1::HostRecvRequest& first) override {
     acknowledge_on_delivery_ = first.acknowledge_on_delivery();
     session().Acknowledge(first).IgnoreError();  // Before the rest is repeated.
-    return first.subscribe();
+    if (!first.subscribe()) return std::nullopt;
+    return first.include_host_send() ? Output::kValuesAndRequests : Output::kValues;
   }
 
   void Handle(const v1::HostRecvRequest& request) override {

@@ -9,6 +9,8 @@
 #include "grpcpp/passive_listener.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "server/connection.h"
+#include "server/errands.h"
 #include "server/service.h"
 #include "server/shared_memory.h"
 
@@ -34,6 +36,7 @@ struct Server::Door {
 
 Server::Server(device::Runtime& runtime, Access access, std::unique_ptr<Endpoint> endpoint)
     : runtime_(runtime), access_(std::move(access)), endpoint_(std::move(endpoint)) {
+  Errands::Install();
   grpc::EnableDefaultHealthCheckService(true);
   // A segment goes to the user who owns the session, so identities have to be users.
   if (endpoint_->is_unix() && !access_.authenticated()) ServeSharedMemory();
@@ -94,7 +97,10 @@ void Server::Connect(Descriptor socket, std::optional<uid_t> user) {
   const std::lock_guard lock(mutex_);
   std::unique_ptr<Door>& door = doors_[user];
   if (!door) door = OpenDoor(user);
-  const absl::Status accepted = door->listener->AcceptConnectedFd(socket.Release());
+  std::unique_ptr<GrpcEndpoint> threaded = ServeOnOwnThread(socket);
+  const absl::Status accepted = threaded
+                                    ? door->listener->AcceptConnectedEndpoint(std::move(threaded))
+                                    : door->listener->AcceptConnectedFd(socket.Release());
   LOG_IF(WARNING, !accepted.ok()) << "dropped a connection: " << accepted.message();
 }
 

@@ -2,10 +2,10 @@
 #ifndef YONDER_DEVICE_XLA_HOST_TRANSFER_H_
 #define YONDER_DEVICE_XLA_HOST_TRANSFER_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "device/backend.h"
+#include "proto/spin.h"
 
 namespace yonder::device {
 
@@ -47,12 +48,14 @@ inline absl::Status TransferAndWait(HostLink& host, TransferKind kind, HostLink:
   struct {
     std::mutex mutex;
     std::condition_variable ended;
-    std::optional<absl::Status> status;
+    absl::Status status;
+    std::atomic<bool> has_ended = false;
   } state;
   const auto done = [&state](absl::Status status) {
     // Notifying under the lock keeps `state` alive until that is over.
     const std::lock_guard lock(state.mutex);
     state.status = std::move(status);
+    state.has_ended = true;
     state.ended.notify_one();
   };
   if (kind == TransferKind::kSend) {
@@ -60,9 +63,11 @@ inline absl::Status TransferAndWait(HostLink& host, TransferKind kind, HostLink:
   } else {
     host.Recv(site, value, done);
   }
+  const auto has_ended = [&] { return state.has_ended.load(); };
+  SpinBriefly(has_ended);
   std::unique_lock lock(state.mutex);
-  state.ended.wait(lock, [&] { return state.status.has_value(); });
-  return *std::move(state.status);
+  state.ended.wait(lock, has_ended);
+  return std::move(state.status);
 }
 
 }  // namespace yonder::device

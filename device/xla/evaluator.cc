@@ -46,6 +46,8 @@ bool CanEvaluate(const HloInstruction* instruction) {
   switch (instruction->opcode()) {
     case HloOpcode::kCustomCall:
       return instruction->IsCustomCall(kSendTarget) || instruction->IsCustomCall(kRecvTarget);
+    case HloOpcode::kClz:  // It miscounts for negative numbers.
+      return !xla::ShapeUtil::ElementIsSigned(instruction->shape());
     case HloOpcode::kExpm1:
     case HloOpcode::kLog1p:
     case HloOpcode::kTan:
@@ -59,6 +61,7 @@ bool CanEvaluate(const HloInstruction* instruction) {
     case HloOpcode::kPartitionId:
     case HloOpcode::kRaggedDot:
     case HloOpcode::kReplicaId:
+    case HloOpcode::kRng:  // It would draw the same numbers in every launch.
     case HloOpcode::kRngGetAndUpdateState:
     case HloOpcode::kSetDimensionSize:
       return false;

@@ -215,6 +215,25 @@ TEST_P(Computing, OperationThatTheEvaluatorLacksIsCompiled) {
   EXPECT_NEAR(Read<float>(Must(program.Run({{x.get()}}))[0])[0], std::tan(1.0), 1e-5);
 }
 
+TEST_P(Computing, NegativeNumberHasNoLeadingZeros) {
+  const Loaded program(
+      "HloModule m ENTRY main { ROOT r = s32[] count-leading-zeros(s32[] parameter(0)) }", Job());
+  const auto x = Int(-3);
+  EXPECT_THAT(Read<int32_t>(Must(program.Run({{x.get()}}))[0]), ElementsAre(0));
+}
+
+TEST_P(Computing, StatefulRandomNumbersDifferBetweenLaunches) {
+  const Loaded program(R"(HloModule m
+      ENTRY main {
+        low = f32[] constant(0)
+        high = f32[] constant(1)
+        ROOT r = f32[8] rng(low, high), distribution=rng_uniform
+      })",
+                       Job());
+  const auto draw = [&] { return Read<float>(Must(program.Run({}))[0]); };
+  EXPECT_NE(draw(), draw());
+}
+
 const std::byte* AddressOf(const std::unique_ptr<Memory>& memory) {
   return Must(memory->View()).bytes.data();
 }

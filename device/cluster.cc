@@ -1,5 +1,7 @@
 #include "device/cluster.h"
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "device/digest.h"
 #include "proto/wire.h"
@@ -113,8 +115,17 @@ CompileCache::Ticket Cluster::Choose(const std::string& key, const Specializatio
   return cache_.Get(source_, *std::move(job), std::move(on_done));
 }
 
+void Cluster::NoteAccepted(const std::string& key) {
+  if (is_strict()) return;
+  const std::lock_guard lock(mutex_);
+  const auto found = variants_.find(key);
+  if (found == variants_.end()) return;
+  Variant& variant = found->second;
+  if (variant.compile_requested && !std::exchange(variant.counted, true)) ++compiles_;
+}
+
 bool Cluster::WaitsForCompiler(Variant& variant, const CompileJob& job) {
-  if (mode_ != v1::LAZY && mode_ != v1::ASYNC) return true;
+  if (is_strict()) return true;
   // Loading from disk is quicker than evaluating.
   if (cache_.IsOnDisk(variant.cache_key)) return true;
   megamorphic_ |=
@@ -122,12 +133,12 @@ bool Cluster::WaitsForCompiler(Variant& variant, const CompileJob& job) {
   if (megamorphic_) return false;
   if (mode_ == v1::LAZY) {
     const bool waits = launches_ == 1 || variant.launches > 1;
-    compiles_ += waits ? 1 : 0;
+    variant.compile_requested |= waits;
     return waits;
   }
   if (!variant.background) {
     variant.background = cache_.GetInBackground(source_, job);
-    compiles_ += variant.background ? 1 : 0;
+    variant.compile_requested |= variant.background.has_value();
   }
   return false;
 }

@@ -42,14 +42,20 @@ class Cluster {
   // compile modes count the calls.
   CompileCache::Ticket Choose(const std::string& key, const Specialization& specialization,
                               CompileCache::OnDone on_done);
+  // Says that a ticket for `key` ended well. Only then does its compile count towards making the
+  // cluster megamorphic.
+  void NoteAccepted(const std::string& key);
 
  private:
   struct Variant {
     std::string cache_key;
     uint64_t launches = 0;
+    bool compile_requested = false;
+    bool counted = false;  // In `compiles_`.
     std::optional<CompileCache::Ticket> background;
   };
 
+  bool is_strict() const { return mode_ != v1::LAZY && mode_ != v1::ASYNC; }
   absl::StatusOr<CompileJob> JobFor(const Specialization& specialization) const;
   // Applies the mode to a variant that has no executable. May start a background compile.
   bool WaitsForCompiler(Variant& variant, const CompileJob& job);

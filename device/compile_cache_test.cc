@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 
@@ -67,6 +68,27 @@ TEST_F(CacheTest, LazyModeCompilesOnTheSecondLaunchUntilMegamorphic) {
   EXPECT_TRUE(Evaluates(cluster, 12));
   EXPECT_FALSE(Evaluates(cluster, 5));
   EXPECT_EQ(stats().compilations(), 11);
+}
+
+TEST_F(CacheTest, LaunchesThatShareACompileCountAsOne) {
+  const uint64_t cluster = client().Compile("same", "cluster { mode: LAZY }");
+  gate_->open = false;
+  std::vector<uint64_t> launches;
+  for (int i = 0; i < 12; ++i) {
+    client().Send("create_stream { stream: $0 }", i + 1);
+    launches.push_back(client().Send(
+        "stream: $1 launch { program: $0 arguments { value { shape { type: U8 } data: 'x' } } "
+        "results: 0 }",
+        cluster, i + 1));
+  }
+  ASSERT_TRUE(Eventually([&] {
+    const v1::SessionInfo info = client().session().Describe();
+    return std::ranges::count(info.streams(), "the compiler", &v1::StreamInfo::waiting_for) == 12;
+  }));
+  gate_->open = true;
+  for (const uint64_t launch : launches) EXPECT_THAT(client().StatusOf(launch), IsOk());
+  EXPECT_TRUE(Evaluates(cluster, 2));
+  EXPECT_FALSE(Evaluates(cluster, 2));
 }
 
 TEST_F(CacheTest, AsyncModeRunsTenCompilesAtATime) {

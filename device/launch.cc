@@ -218,6 +218,7 @@ class Launch final : public Operation {
     const auto& outcome = ticket_.Poll();
     if (outcome) YONDER_RETURN_IF_ERROR(outcome->status());
     if (outcome && gathered_) {
+      plan_.cluster->NoteAccepted(ticket_key_);
       YONDER_RETURN_IF_ERROR(plan_.Fit(***outcome));
       YONDER_RETURN_IF_ERROR(CheckArguments(***outcome, plan_.devices, arguments_));
       return Start(**outcome);

@@ -108,6 +108,18 @@ TEST_F(Programs, LazyClusterCompilesOnTheSecondRequestUntilItIsMegamorphic) {
   EXPECT_EQ(NewCompilations(), 11);
 }
 
+TEST_F(Programs, RejectedSignaturesDoNotMakeAClusterMegamorphic) {
+  const Cluster cluster = Must(client.Register(Polymorphic("mistaken"), CompileMode::kLazy));
+  for (int64_t length = 1; length <= 13; ++length) {
+    const Buffer floats = stream.Fill({length}, Scalar(1.0F));
+    for (int i = 0; i < 2; ++i) {
+      EXPECT_TRUE(Fails(stream.Launch(cluster, {floats}).Done(), kInvalidArgument, "f32"));
+    }
+  }
+  EXPECT_TRUE(Evaluates(cluster, 1));
+  EXPECT_FALSE(Evaluates(cluster, 1));
+}
+
 TEST_F(Programs, AsyncClusterIsEvaluatedHostChannelsIncludedUntilItsCompileEnds) {
   const CompileOptions options = {.constant_parameters = {0}};
   const Cluster cluster = Must(client.Register(Consume(), CompileMode::kAsync, options));

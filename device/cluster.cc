@@ -111,7 +111,9 @@ CompileCache::Ticket Cluster::Choose(const std::string& key, const Specializatio
   if (!job.ok()) return Ticket(job.status());
   variant.cache_key = cache_.KeyOf(*source_, *job);
   if (CompiledPtr compiled = cache_.Find(variant.cache_key)) return Ticket(std::move(compiled));
-  if (!WaitsForCompiler(variant, *job)) job->set_goal(CompileJob::EVALUATION);
+  if (!specialization.in_place && !WaitsForCompiler(variant, *job)) {
+    job->set_goal(CompileJob::EVALUATION);
+  }
   return cache_.Get(source_, *std::move(job), std::move(on_done));
 }
 

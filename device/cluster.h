@@ -22,6 +22,8 @@ struct Specialization {
   // For updates in place, beyond the program's own.
   std::span<const v1::Alias> aliases;
   bool alias_updates = false;
+  // The evaluator cannot update in place, so such a launch waits for the compiler in every mode.
+  bool in_place = false;
 };
 
 // What a program's handle names: its source and options, and the policy that picks an executable

@@ -111,6 +111,18 @@ TEST_F(CacheTest, AFailedBackgroundCompileFailsALaterLaunch) {
   EXPECT_THAT(status, Fails(kInternal, "the background compile failed: thirteen"));
 }
 
+TEST_F(CacheTest, AnUpdateInPlaceWaitsForTheCompiler) {
+  const uint64_t cluster = client().Compile("same", "cluster { mode: ASYNC }");
+  client().Put(1, 7);
+  client().Send("assign_variable { variable { name: 'v' } buffer: 1 }");
+  const v1::Completion& completion = client().CompletionOf(client().Send(
+      R"(launch { program: $0 arguments { variable { name: 'v' } } results: 0
+                  updates { variable { name: 'v' } } update_in_place: true })",
+      cluster));
+  EXPECT_FALSE(completion.has_error()) << completion.error().message();
+  EXPECT_FALSE(completion.launch().evaluated());
+}
+
 TEST_F(CacheTest, MemoryKeepsTheMostRecentlyUsed) {
   options_.memory_cache_bytes = 600 << 10;  // Two executables.
   for (const char* source : {"mix", "next", "mix", "fail", "mix"}) client().Compile(source);

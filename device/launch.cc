@@ -201,8 +201,9 @@ class Launch final : public Operation {
 
   absl::Status Select() {
     const size_t count = plan_.cluster->declared()->parameters.size();
+    const bool in_place = AliasesUpdates() || (plan_.in_place && !plan_.updates.empty());
     const Specialization specialization{std::span(arguments_).first(count), aliases_,
-                                        AliasesUpdates()};
+                                        AliasesUpdates(), in_place};
     YONDER_ASSIGN_OR_RETURN(std::string key, plan_.cluster->KeyOf(specialization));
     // After a compile the key is the same, unless another session has reshaped a variable.
     if (key != ticket_key_) {

@@ -68,7 +68,7 @@ CompileCache::Ticket::~Ticket() {
   if (!flight_) return;
   const std::lock_guard lock(cache_->mutex_);
   flight_->waiters.erase(waiter_);
-  if (flight_->waiters.empty() && !flight_->outcome) {
+  if (flight_->waiters.empty() && !flight_->outcome && !flight_->background) {
     flight_->cancellation.Cancel(absl::CancelledError("nothing waits for this compile"));
     cache_->flights_.erase(flight_->key);
   }
@@ -89,6 +89,16 @@ CompileCache::CompileCache(Backend& backend, ThreadPool& pool, Counters& counter
       counters_(counters),
       disk_(backend.info().capabilities.stored_executables() ? std::move(disk) : nullptr),
       max_bytes_(max_bytes) {}
+
+CompileCache::~CompileCache() {
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [key, flight] : flights_) {
+      flight->cancellation.Cancel(absl::CancelledError("the daemon is shutting down"));
+    }
+  }
+  background_pool_.Join();
+}
 
 std::string CompileCache::KeyOf(const Source& source, const CompileJob& job) const {
   return Digest({kVersion, backend_.info().cache_tag, source.digest, CanonicalBytes(job)});
@@ -135,7 +145,8 @@ std::optional<CompileCache::Ticket> CompileCache::Join(std::shared_ptr<const Sou
     auto flight = flights_[key] = std::make_shared<Flight>();
     flight->key = key;
     flight->background = background;
-    pool_.Post([this, flight, source = std::move(source), job = std::move(job)] {
+    ThreadPool& pool = background ? background_pool_ : pool_;
+    pool.Post([this, flight, source = std::move(source), job = std::move(job)] {
       Land(*flight, Build(*source, job, *flight));
     });
   }
@@ -210,6 +221,10 @@ absl::StatusOr<CompiledPtr> CompileCache::Load(Artifact artifact, const CompileJ
 }
 
 void CompileCache::Land(Flight& flight, absl::StatusOr<CompiledPtr> outcome) {
+  if (flight.background && !outcome.ok() && !flight.cancellation.cancelled()) {
+    LOG_EVERY_N_SEC(WARNING, 1) << "a background compile failed: "
+                                << wire::Presentable(outcome.status().message(), 400);
+  }
   std::list<Entry> evicted;  // Unloaded after the lock is released.
   const std::lock_guard lock(mutex_);
   background_compiles_ -= flight.background ? 1 : 0;

@@ -52,7 +52,8 @@ class CompileCache {
   // Runs when a ticket's outcome is there, under the cache's lock, so it should only post.
   using OnDone = absl::AnyInvocable<void() &&>;
 
-  // One caller's interest in a job. The compile is cancelled when its last ticket is destroyed.
+  // One caller's interest in a job. The compile is cancelled when its last ticket is destroyed,
+  // unless it was started in the background.
   class Ticket {
    public:
     Ticket() = default;
@@ -78,6 +79,8 @@ class CompileCache {
   // `disk` may be null.
   CompileCache(Backend& backend, ThreadPool& pool, Counters& counters,
                std::unique_ptr<DiskCache> disk, uint64_t max_bytes);
+  // Cancels the background compiles. No ticket may be left.
+  ~CompileCache();
 
   // Covers the source, the job, Yonder's version and the backend's cache tag.
   std::string KeyOf(const Source& source, const CompileJob& job) const;
@@ -88,7 +91,8 @@ class CompileCache {
 
   // `on_done` is not called if the ticket is ready at once.
   Ticket Get(std::shared_ptr<const Source> source, CompileJob job, OnDone on_done);
-  // Gives nothing if too many background compiles are in flight.
+  // A compile that this starts outlives its tickets. Gives nothing if too many background compiles
+  // are in flight.
   std::optional<Ticket> GetInBackground(std::shared_ptr<const Source> source, CompileJob job);
 
   uint64_t bytes() const;
@@ -119,6 +123,9 @@ class CompileCache {
   uint64_t bytes_ = 0;
   absl::flat_hash_map<std::string, std::shared_ptr<Flight>> flights_;
   int background_compiles_ = 0;
+
+  // Apart from `pool_`, which is joined before the cache can cancel anything.
+  ThreadPool background_pool_;
 };
 
 // Serializes equal messages to equal bytes, whatever the order of their maps.

@@ -100,6 +100,27 @@ TEST_F(CacheTest, AsyncModeRunsTenCompilesAtATime) {
   EXPECT_TRUE(Eventually([&] { return !Evaluates(cluster, 1) && stats().compilations() == 10; }));
 }
 
+TEST_F(CacheTest, ABackgroundCompileOutlivesItsSession) {
+  gate_->open = false;
+  {
+    TestClient brief(runtime());
+    const uint64_t cluster = brief.Compile("same", "cluster { mode: ASYNC }");
+    EXPECT_THAT(brief.StatusOf(LaunchOn(brief, cluster, 1)), IsOk());
+    EXPECT_THAT(brief.Do("free { handles: $0 }", cluster), IsOk());
+  }
+  ASSERT_TRUE(Eventually([&] { return gate_->waiting == 1; }));
+  gate_->open = true;
+  EXPECT_TRUE(Eventually([&] { return stats().compilations() == 1; }));
+}
+
+TEST_F(CacheTest, ShuttingDownCancelsBackgroundCompiles) {
+  gate_->open = false;
+  EXPECT_TRUE(Evaluates(client().Compile("same", "cluster { mode: ASYNC }"), 1));
+  ASSERT_TRUE(Eventually([&] { return gate_->waiting == 1; }));
+  Restart();
+  EXPECT_EQ(gate_->waiting, 0);
+}
+
 TEST_F(CacheTest, AFailedBackgroundCompileFailsALaterLaunch) {
   const uint64_t cluster = client().Compile("same", "cluster { mode: ASYNC }");
   EXPECT_TRUE(Evaluates(cluster, 13));

@@ -1,5 +1,8 @@
 #include "device/compile_cache.h"
 
+#include <ranges>
+#include <utility>
+
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "device/digest.h"
@@ -98,6 +101,7 @@ CompileCache::~CompileCache() {
     }
   }
   background_pool_.Join();
+  RefreshDisk();
 }
 
 std::string CompileCache::KeyOf(const Source& source, const CompileJob& job) const {
@@ -118,6 +122,7 @@ CompiledPtr CompileCache::FindLocked(const std::string& key) {
   const auto found = index_.find(key);
   if (found == index_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found->second);
+  found->second->used = true;
   const CompiledPtr& compiled = found->second->compiled;
   if (compiled->executable && !compiled->evaluated) counters_.memory_cache_hits.Add();
   return compiled;
@@ -183,6 +188,7 @@ absl::StatusOr<CompiledPtr> CompileCache::Build(const Source& source, const Comp
     return compiled;
   }
   if (is_native(**compiled)) counters_.compilations.Add();
+  RefreshDisk();  // Storing may evict.
   // Before anyone hears of the result, so that a daemon stopped right afterwards has kept it.
   if (const absl::Status stored = disk_ ? disk_->Store(flight.key, payload) : absl::OkStatus();
       !stored.ok()) {
@@ -218,6 +224,21 @@ absl::StatusOr<CompiledPtr> CompileCache::Load(Artifact artifact, const CompileJ
   }
   compiled->devices.assign(job.options().devices().begin(), job.options().devices().end());
   return compiled;
+}
+
+void CompileCache::RefreshDisk() {
+  if (!disk_) return;
+  std::vector<std::string> keys;  // Least recently used first.
+  {
+    const std::lock_guard lock(mutex_);
+    for (Entry& entry : std::views::reverse(entries_)) {
+      // One that a handle holds is launched without a look in the cache.
+      if (std::exchange(entry.used, false) || entry.compiled.use_count() > 1) {
+        keys.push_back(entry.key);
+      }
+    }
+  }
+  for (const std::string& key : keys) disk_->Refresh(key);
 }
 
 void CompileCache::Land(Flight& flight, absl::StatusOr<CompiledPtr> outcome) {

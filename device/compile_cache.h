@@ -101,6 +101,7 @@ class CompileCache {
   struct Entry {
     std::string key;
     CompiledPtr compiled;
+    bool used = false;  // Since the disk cache was last told.
   };
 
   CompiledPtr FindLocked(const std::string& key);
@@ -109,6 +110,8 @@ class CompileCache {
   absl::StatusOr<CompiledPtr> Build(const Source& source, const CompileJob& job, Flight& flight);
   absl::StatusOr<CompiledPtr> Load(Artifact artifact, const CompileJob& job,
                                    const std::string& key);
+  // Tells the disk cache which entries are in use, which hits in memory do not stop to do.
+  void RefreshDisk();
   void Land(Flight& flight, absl::StatusOr<CompiledPtr> outcome);
 
   Backend& backend_;

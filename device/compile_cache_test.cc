@@ -199,6 +199,23 @@ TEST_F(CacheTest, DiskDropsItsOwnLeastRecentlyUsedEntries) {
   EXPECT_TRUE(reader->Has(key("a")) && !reader->Has(key("d")));
 }
 
+TEST_F(CacheTest, DiskKeepsWhatIsInUseInMemory) {
+  disk_ = {.folder = folder_, .max_bytes = 1500};  // About ten entries.
+  for (const bool restarted : {false, true}) {
+    client().Compile("next");
+    const uint64_t cluster = client().Compile("same", "cluster {}");
+    EXPECT_FALSE(Evaluates(cluster, 1));
+    if (restarted) break;
+    for (int size = 20; size < 50; ++size) {
+      EXPECT_FALSE(Evaluates(cluster, size));
+      EXPECT_FALSE(Evaluates(cluster, 1));
+    }
+    Restart();
+  }
+  EXPECT_EQ(stats().compilations(), 0);
+  EXPECT_LT(std::distance(fs::directory_iterator(folder_), {}), 30);
+}
+
 TEST_F(CacheTest, AFolderThatAnyoneCanWriteIsRefused) {
   fs::create_directories(folder_);
   fs::permissions(folder_, fs::perms::all);

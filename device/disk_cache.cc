@@ -116,13 +116,16 @@ fs::path DiskCache::PathOf(std::string_view key) const {
 bool DiskCache::Has(std::string_view key) const { return access(PathOf(key).c_str(), R_OK) == 0; }
 
 std::optional<std::string> DiskCache::Load(std::string_view key) const {
-  const fs::path path = PathOf(key);
-  std::optional<std::string> entry = ReadFile(path);
+  std::optional<std::string> entry = ReadFile(PathOf(key));
   const auto payload = entry ? DecodeCacheEntry(key, *entry) : std::nullopt;
   if (!payload) return std::nullopt;
-  if (!options_.read_only) Touch(path);
+  Refresh(key);
   entry->erase(0, entry->size() - payload->size());
   return entry;
+}
+
+void DiskCache::Refresh(std::string_view key) const {
+  if (!options_.read_only) Touch(PathOf(key));
 }
 
 absl::Status DiskCache::Store(std::string_view key, std::string_view payload) {

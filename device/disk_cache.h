@@ -39,6 +39,8 @@ class DiskCache {
   bool Has(std::string_view key) const;
   // Anything wrong with the entry is a miss.
   std::optional<std::string> Load(std::string_view key) const;
+  // Counts as a use of the entry, if there is one.
+  void Refresh(std::string_view key) const;
   absl::Status Store(std::string_view key, std::string_view payload);
 
  private:

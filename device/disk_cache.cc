@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "device/digest.h"
+#include "yonder/status_macros.h"
 
 namespace yonder::device {
 namespace {
@@ -43,6 +44,25 @@ absl::Status WriteFile(const fs::path& path, std::string_view bytes) {
 
 bool IsTrusted(const struct stat& info) {
   return (info.st_uid == geteuid() || info.st_uid == 0) && (info.st_mode & S_IWOTH) == 0;
+}
+
+absl::Status PrepareFolder(const DiskCache::Options& options) {
+  const std::string name = absl::StrCat("the cache folder ", options.folder.string());
+  if (!options.read_only) {
+    std::error_code error;
+    if (fs::create_directories(options.folder, error)) {
+      fs::permissions(options.folder, fs::perms::owner_all, error);
+    }
+    if (error) return absl::ErrnoToStatus(error.value(), name);
+  }
+  struct stat info;
+  if (stat(options.folder.c_str(), &info) != 0) return absl::ErrnoToStatus(errno, name);
+  if (!S_ISDIR(info.st_mode)) return absl::ErrnoToStatus(ENOTDIR, name);
+  if (!IsTrusted(info)) {
+    return absl::PermissionDeniedError(
+        absl::StrCat(name, " can be written by other users, and its entries are machine code"));
+  }
+  return absl::OkStatus();
 }
 
 std::optional<std::string> ReadFile(const fs::path& path) {
@@ -89,21 +109,7 @@ absl::StatusOr<std::unique_ptr<DiskCache>> DiskCache::Open(Options options) {
       })) {
     return absl::InvalidArgumentError("a cache prefix may have only letters, digits, -, _ and .");
   }
-  const std::string name = absl::StrCat("the cache folder ", options.folder.string());
-  if (!options.read_only) {
-    std::error_code error;
-    if (fs::create_directories(options.folder, error)) {
-      fs::permissions(options.folder, fs::perms::owner_all, error);
-    }
-    if (error) return absl::ErrnoToStatus(error.value(), name);
-  }
-  struct stat info;
-  if (stat(options.folder.c_str(), &info) != 0) return absl::ErrnoToStatus(errno, name);
-  if (!S_ISDIR(info.st_mode)) return absl::ErrnoToStatus(ENOTDIR, name);
-  if (!IsTrusted(info)) {
-    return absl::PermissionDeniedError(
-        absl::StrCat(name, " can be written by other users, and its entries are machine code"));
-  }
+  YONDER_RETURN_IF_ERROR(PrepareFolder(options));
   std::unique_ptr<DiskCache> cache(new DiskCache(std::move(options)));
   if (!cache->options_.read_only) cache->Trim();
   return cache;
@@ -136,6 +142,10 @@ absl::Status DiskCache::Store(std::string_view key, std::string_view payload) {
   // No fsync: what a power cut tears fails its digest.
   const fs::path partial = options_.folder / absl::StrCat(RandomId(), kPartialSuffix);
   absl::Status status = WriteFile(partial, entry);
+  if (absl::IsNotFound(status)) {  // The folder has been deleted.
+    YONDER_RETURN_IF_ERROR(PrepareFolder(options_));
+    status = WriteFile(partial, entry);
+  }
   Touch(partial);
   if (status.ok() && rename(partial.c_str(), PathOf(key).c_str()) != 0) {
     status = absl::ErrnoToStatus(errno, PathOf(key).string());

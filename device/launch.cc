@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "device/execution.h"
 #include "device/launch_channels.h"
@@ -124,6 +124,7 @@ class Launch final : public Operation {
           known != context_.op_clusters.end()) {
         plan_.cluster = known->second;
         YONDER_RETURN_IF_ERROR(plan_.Fit(*plan_.cluster->declared()));
+        YONDER_RETURN_IF_ERROR(plan_.CheckResources());
       } else {
         return DescribeOp();
       }
@@ -217,7 +218,7 @@ class Launch final : public Operation {
 
   absl::StatusOr<Step> AwaitCompiler() {
     const auto& outcome = ticket_.Poll();
-    if (outcome) YONDER_RETURN_IF_ERROR(outcome->status());
+    if (outcome && !outcome->ok()) return NameVariable(outcome->status());
     if (outcome && gathered_) {
       plan_.cluster->NoteAccepted(ticket_key_);
       YONDER_RETURN_IF_ERROR(plan_.Fit(***outcome));
@@ -231,6 +232,18 @@ class Launch final : public Operation {
     if (phase_ == Phase::kDescribeOp) YONDER_RETURN_IF_ERROR(RememberOp(**outcome));
     phase_ = Phase::kGather;
     return Gather();
+  }
+
+  // The compiler knows a variable only by its place among the arguments.
+  absl::Status NameVariable(const absl::Status& error) const {
+    for (size_t i = 0; i < plan_.arguments.size(); ++i) {
+      const LaunchPlan::Argument& argument = plan_.arguments[i];
+      if (argument.kind == Kind::kVariable &&
+          absl::StrContains(error.message(), absl::StrCat("argument ", i, " is a variable"))) {
+        return wire::Annotate(variables[argument.index].key.ToString(), error);
+      }
+    }
+    return error;
   }
 
   absl::Status RememberOp(const CompiledPtr& described) {
@@ -283,7 +296,7 @@ class Launch final : public Operation {
   absl::Status PlanWrites() {
     if (!transaction_) return absl::OkStatus();
     const v1::ProgramDescription& description = program_->description;
-    std::set<uint32_t> written;
+    written_.resize(variables.size());
     for (size_t d = 0; d < plan_.devices.size(); ++d) {
       size_t output = d * program_->outputs.size() + description.results_size();
       for (const v1::ResourceUpdate& update : description.updates()) {
@@ -291,17 +304,24 @@ class Launch final : public Operation {
             plan_.arguments[d * program_->parameters.size() + update.parameter()];
         if (argument.kind == Kind::kVariable) {
           // The function was compiled for distinct resources, so one write would be lost.
-          if (!written.insert(argument.index).second) {
+          if (written_[argument.index]) {
             return absl::InvalidArgumentError(absl::StrCat(
                 "argument ", update.parameter(),
                 " is the same variable as an earlier one, and the function writes to both"));
           }
+          written_[argument.index] = true;
           writes_.push_back({argument.index, output});
         }
         ++output;
       }
     }
     for (const auto& [variable, result] : plan_.updates) {
+      if (written_[variable]) {
+        return absl::InvalidArgumentError(absl::StrCat(variables[variable].key.ToString(),
+                                                       " is to get result ", result,
+                                                       ", but the function writes to it too"));
+      }
+      written_[variable] = true;
       writes_.push_back({variable, OutputOfResult(result)});
     }
     for (const auto& [variable, output] : writes_) {
@@ -318,11 +338,9 @@ class Launch final : public Operation {
     // The argument, if any, that each variable's memory goes to.
     std::vector<std::optional<size_t>> taken(variables.size());
     if (plan_.in_place) {
-      std::vector<bool> written(variables.size());
-      for (const Write& write : writes_) written[write.variable] = true;
       for (size_t i = 0; i < arguments_.size(); ++i) {
         const LaunchPlan::Argument& argument = plan_.arguments[i];
-        if (argument.kind != Kind::kVariable || !written[argument.index] || !arguments_[i])
+        if (argument.kind != Kind::kVariable || !written_[argument.index] || !arguments_[i])
           continue;
         transaction_->UpdateInPlace(argument.index);
         taken[argument.index] = i;
@@ -408,6 +426,7 @@ class Launch final : public Operation {
   CompileCache::Ticket ticket_;
   CompiledPtr program_;
   std::vector<Write> writes_;
+  std::vector<bool> written_;  // By variable.
   std::unique_ptr<Budget, ReturnOne> running_;
   std::optional<Execution> execution_;
   HostLink* host_ = nullptr;

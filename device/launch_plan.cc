@@ -61,18 +61,13 @@ absl::Status BindArgument(Context& context, const v1::Argument& source, int devi
 }
 
 // A TensorFlow function may write to any of its resources, so the launch holds them all.
-absl::Status HoldResources(const Context& context, const LaunchPlan& plan, Operation& operation) {
+void HoldResources(const Context& context, const LaunchPlan& plan, Operation& operation) {
   const auto& parameters = plan.cluster->declared()->description.parameters();
   for (size_t i = 0; i < plan.arguments.size(); ++i) {
     if (!parameters[static_cast<int>(i % parameters.size())].resource()) continue;
-    if (plan.arguments[i].kind != Kind::kVariable) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("argument ", i, " is for a resource, and must be a variable"));
-    }
     VariableAccess& access = operation.variables[plan.arguments[i].index];
     access.writes |= access.key.owner == context.identity;
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -129,7 +124,8 @@ absl::StatusOr<LaunchPlan> LaunchPlan::Bind(Context& context, const v1::Launch& 
 
   if (plan.cluster) {
     YONDER_RETURN_IF_ERROR(plan.Fit(*plan.cluster->declared()));
-    if (!plan.arguments.empty()) YONDER_RETURN_IF_ERROR(HoldResources(context, plan, operation));
+    YONDER_RETURN_IF_ERROR(plan.CheckResources());
+    HoldResources(context, plan, operation);
   } else {
     // Which of an op's inputs are resources is not known until it has run through the compiler.
     for (VariableAccess& access : operation.variables) {
@@ -163,6 +159,18 @@ absl::Status LaunchPlan::Fit(const Compiled& program) {
     return absl::InvalidArgumentError(absl::StrCat("the program has ", Count(results, "result"),
                                                    on_each(), ", but the launch names ",
                                                    result_count));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LaunchPlan::CheckResources() const {
+  const auto& parameters = cluster->declared()->description.parameters();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (parameters[static_cast<int>(i % parameters.size())].resource() &&
+        arguments[i].kind != Kind::kVariable) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("argument ", i, " is for a resource, and must be a variable"));
+    }
   }
   return absl::OkStatus();
 }

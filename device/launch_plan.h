@@ -33,6 +33,8 @@ struct LaunchPlan {
   // Fails unless the numbers of arguments and results are those of the program. Fills in the
   // token arguments if they were left out.
   absl::Status Fit(const Compiled& program);
+  // Fails unless each of the cluster's resources is given a variable. Call Fit first.
+  absl::Status CheckResources() const;
 
   // The aliases that would let each update take the memory of its variable's argument.
   std::vector<v1::Alias> InPlaceAliases(const Compiled& program) const;

@@ -197,7 +197,7 @@ class TestFunctions:
     def test_reading_an_uninitialised_variable_is_an_error(self, yonder):
         variable = tf.Variable(0.0)
         message = yonder.error("run", *yonder.function(lambda: variable + 1), "var:nothing")
-        assert "argument 0" in message and "not initialised" in message
+        assert '/nothing": argument 0' in message and "not initialised" in message
 
     def test_one_variable_cannot_be_two_resources_that_are_written(self, yonder):
         first, second = tf.Variable(0.0), tf.Variable(0.0)
@@ -385,6 +385,7 @@ class TestSingleOps:
                 "with T=DT_INT32, dtype=DT_HALF",
             ),
             (["Reshape", MATRIX, i32(4, 4)], "requested shape has 16"),
+            (["AssignAddVariableOp", "--results", "0", MATRIX, MATRIX], "must be a variable"),
         ],
     )
     def test_a_mistake_gets_a_short_error(self, yonder, words, message):

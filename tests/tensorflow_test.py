@@ -199,6 +199,13 @@ class TestFunctions:
         message = yonder.error("run", *yonder.function(lambda: variable + 1), "var:nothing")
         assert '/nothing": argument 0' in message and "not initialised" in message
 
+    def test_inspect_asks_for_a_shape_in_place_of_a_variable(self, yonder):
+        variable = tf.Variable(0.0)
+        program = yonder.function(lambda: variable + 1)
+        done = yonder.daemon.yonder("inspect", *program, "var:v", status=1)
+        assert "inspect reads no variables" in done.stderr
+        assert "0 f32[] variable" in yonder.inspect(*program, "f32[]")
+
     def test_one_variable_cannot_be_two_resources_that_are_written(self, yonder):
         first, second = tf.Variable(0.0), tf.Variable(0.0)
         yonder.assign("v", f32(0))
@@ -455,6 +462,10 @@ class TestPolymorphicStableHlo:
         results = yonder.run(program, "--constant", "0", "--constant", "1", i32([4]), mask)
         assert_close(results, [i32(range(4)), mask])
         assert "mark it as a constant" in yonder.error("run", program, i32([4]), mask)
+
+    def test_a_bitcast_to_another_width_asks_for_fixed_shapes(self, yonder):
+        program = export(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint8), "b").mlir_module()
+        assert "for fixed shapes" in yonder.error("run", program.encode(), f32(1, 2))
 
     def test_tokens_and_host_channels_survive_specialising(self, yonder):
         program = b"""

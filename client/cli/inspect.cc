@@ -19,6 +19,10 @@ absl::StatusOr<Signature> ReadSignature(const std::vector<std::string>& argument
     const ProgramDescription::Parameter& parameter = program.parameters[i];
     if (parameter.shape.type == ElementType::kToken) {
       signature.emplace_back(parameter.shape);
+    } else if (VariableName(words[i])) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("argument ", i, " (", words[i],
+                       "): inspect reads no variables; give a file, or a shape such as f32[2,3]"));
     } else if (const std::optional<Shape> shape = ParseShape(words[i])) {
       if (parameter.constant) {
         return absl::InvalidArgumentError(

@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "device/xla/tensorflow/cluster.h"
 #include "device/xla/tensorflow/module_text.h"
+#include "proto/wire.h"
 #include "tensorflow/compiler/mlir/tensorflow/transforms/shape_inference.h"
 #include "tensorflow/compiler/mlir/tensorflow/utils/serialize_mlir_module_utils.h"
 #include "xla/pjrt/mlir_to_hlo.h"
@@ -60,6 +61,17 @@ absl::Status FirstError(std::string_view context, const absl::Status& status) {
   return absl::InvalidArgumentError(absl::StrCat(context, text.substr(0, text.find('\n'))));
 }
 
+absl::Status CheckStatic(mlir::ModuleOp module) {
+  const absl::Status status = FirstError("", xla::ValidateStaticShapes(module));
+  if (absl::StrContains(status.message(), "stablehlo.bitcast_convert")) {
+    return absl::UnimplementedError(
+        "XLA cannot work out the shape of a polymorphic bitcast_convert between types of different "
+        "widths; export the program for fixed shapes");
+  }
+  return wire::Annotate(
+      "a shape depends on a value; if that is an argument's, mark it as a constant", status);
+}
+
 }  // namespace
 
 bool IsPolymorphic(const CompileJob& job, std::string_view source) {
@@ -102,9 +114,7 @@ absl::StatusOr<Lowered> LowerPolymorphic(const CompileJob& job, std::string_view
   // This check takes bounded dimensions, which XLA can compile, for open ones.
   if (!absl::StrContains(text, "#stablehlo.bounds") &&
       !absl::StrContains(text, "#stablehlo.type_extensions")) {
-    YONDER_RETURN_IF_ERROR(
-        FirstError("a shape depends on a value; if that is an argument's, mark it as a constant: ",
-                   xla::ValidateStaticShapes(*module)));
+    YONDER_RETURN_IF_ERROR(CheckStatic(*module));
   }
   xla::XlaComputation computation;
   YONDER_RETURN_IF_ERROR(

@@ -20,8 +20,8 @@ using Kind = LaunchPlan::Argument::Kind;
 constexpr size_t kMaxOpClusters = 4096;
 
 // A launch gathers its arguments, finds their executable, runs it, waits for the host to
-// acknowledge what it sent, and commits. It holds its variables from gathering to committing, but
-// never across a compile: it lets go, and gathers again afterwards.
+// acknowledge what it sent, and commits. It holds the variables that it writes from gathering to
+// committing, but never across a compile: it lets go, and gathers again afterwards.
 class Launch final : public Operation {
  public:
   explicit Launch(Context& context) : context_(context) {}
@@ -268,6 +268,7 @@ class Launch final : public Operation {
     }
     program_ = std::move(program);
     YONDER_RETURN_IF_ERROR(PlanWrites());
+    if (transaction_) transaction_->HoldOnly(written_);
     const bool brief = program_->executable->brief();
     if (!brief) {
       Budget& running = context_.services.running_launches;

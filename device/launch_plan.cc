@@ -60,7 +60,8 @@ absl::Status BindArgument(Context& context, const v1::Argument& source, int devi
   return absl::OkStatus();
 }
 
-// A TensorFlow function may write to any of its resources, so the launch holds them all.
+// A TensorFlow function may write to any of its resources, so the launch holds them all until its
+// executable says which.
 void HoldResources(const Context& context, const LaunchPlan& plan, Operation& operation) {
   const auto& parameters = plan.cluster->declared()->description.parameters();
   for (size_t i = 0; i < plan.arguments.size(); ++i) {

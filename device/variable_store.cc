@@ -1,6 +1,7 @@
 #include "device/variable_store.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
@@ -69,6 +70,16 @@ absl::Status VariableStore::Transaction::CheckWrite(size_t index, const Shape* s
   return absl::OkStatus();
 }
 
+void VariableStore::Transaction::HoldOnly(const std::vector<bool>& written) {
+  std::unique_lock lock(store_.mutex_, std::defer_lock);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].held == nullptr || written[i]) continue;
+    if (!lock.owns_lock()) lock.lock();
+    Release(i);
+  }
+  if (lock.owns_lock()) store_.GrantWaiting();
+}
+
 void VariableStore::Transaction::DependOnClient() {
   const std::lock_guard lock(store_.mutex_);
   depends_on_client_ = true;
@@ -119,14 +130,19 @@ void VariableStore::Transaction::End(bool commit) {
       if (slot.change == Slot::kCreate) entry.declared = std::move(slot.new_shape);
       std::swap(entry.value, slot.new_value);  // The old value is freed outside the lock.
     }
-    entry.holder = nullptr;
-    entry.being_updated.reset();
-    if (!entry.exists) {
-      --store_.entry_counts_[accesses_[i].key.owner];
-      store_.entries_.erase(accesses_[i].key);
-    }
+    Release(i);
   }
   store_.GrantWaiting();
+}
+
+void VariableStore::Transaction::Release(size_t index) {
+  Entry& entry = *std::exchange(slots_[index].held, nullptr);
+  entry.holder = nullptr;
+  entry.being_updated.reset();
+  if (!entry.exists) {
+    --store_.entry_counts_[accesses_[index].key.owner];
+    store_.entries_.erase(accesses_[index].key);
+  }
 }
 
 // Grants in order of arrival. One that must wait claims the variables that it will write, so that

@@ -71,6 +71,10 @@ class VariableStore {
     // that there is room for the variable.
     absl::Status CheckWrite(size_t index, const Shape* shape);
 
+    // Lets go of the held variables that it will not write after all, as if it had only taken
+    // snapshots of them. `written` has an entry for each variable.
+    void HoldOnly(const std::vector<bool>& written);
+
     // Says that the end of this transaction depends on a client. Those that wait for it then stop
     // holding up others, which that client may be waiting for.
     void DependOnClient();
@@ -100,6 +104,7 @@ class VariableStore {
     };
 
     void End(bool commit);
+    void Release(size_t index);  // Needs the store's lock.
 
     VariableStore& store_;
     const std::string& caller_;

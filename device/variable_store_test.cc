@@ -127,5 +127,22 @@ TEST(VariableStoreTest, AWaiterIsNotOvertakenUnlessItWaitsForAClient) {
   EXPECT_FALSE(waiter.granted());
 }
 
+TEST(VariableStoreTest, LettingGoOfAVariableAdmitsOnlyItsWaiters) {
+  VariableStore store(100);
+  const std::string user = "user";
+  const VariableAccess both[] = {{{user, "", "a"}, true}, {{user, "", "b"}, true}};
+  VariableStore::Transaction holder(store, user, both, [] {});
+  const VariableStore::Transaction first(store, user, std::span(both).first(1), [] {});
+  const VariableStore::Transaction second(store, user, std::span(both).last(1), [] {});
+  holder.HoldOnly({true, false});
+  EXPECT_FALSE(first.granted());
+  EXPECT_TRUE(second.granted());
+
+  holder.Commit();
+  const VariableStore::Transaction third(store, user, std::span(both).last(1), [] {});
+  EXPECT_TRUE(first.granted());
+  EXPECT_FALSE(third.granted());
+}
+
 }  // namespace
 }  // namespace yonder::device

@@ -463,6 +463,13 @@ class TestPolymorphicStableHlo:
         assert_close(results, [i32(range(4)), mask])
         assert "mark it as a constant" in yonder.error("run", program, i32([4]), mask)
 
+    def test_the_platform_that_an_error_advises_inverts_a_matrix(self, yonder):
+        matrix = f32([[1, 2], [3, 5]])
+        program = export(jnp.linalg.inv, "2, 2", platforms=["tpu"]).mlir_module().encode()
+        assert 'platforms=["yonder"]' in yonder.error("run", program, matrix)
+        program = export(jnp.linalg.inv, "2, 2", platforms=["yonder"]).mlir_module().encode()
+        assert_close(yonder.run(program, matrix), f32([[-5, 2], [3, -1]]))
+
     def test_a_bitcast_to_another_width_asks_for_fixed_shapes(self, yonder):
         program = export(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint8), "b").mlir_module()
         assert "for fixed shapes" in yonder.error("run", program.encode(), f32(1, 2))

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from cli_support import background, eventually
 from conftest import BUILT, TIMEOUT
 from tensorflow.core.framework import function_pb2
 
@@ -211,6 +213,27 @@ class TestFunctions:
         yonder.assign("v", f32(0))
         program = yonder.function(lambda: first.assign_add(1) + second.assign_add(10))
         assert "same variable" in yonder.error("run", *program, "var:v", "var:v")
+
+    def test_a_written_resource_cannot_also_get_a_result(self, yonder):
+        variable = tf.Variable(0.0)
+        yonder.assign("v", f32(0))
+        program = yonder.function(lambda: variable.assign_add(1) * 10)
+        assert "writes to it too" in yonder.error("run", *program, "var:v", "--update", "0=v")
+        assert yonder.read("v") == 0
+
+    def test_a_function_that_only_reads_a_variable_holds_up_no_other_session(self, yonder):
+        weight = tf.Variable(0.0)
+        yonder.assign("w", f32(0.5))
+        endless = yonder.function(
+            lambda: tf.while_loop(lambda x: x >= 0, lambda x: [x * weight], [1.0])
+        )
+        launches = yonder.daemon.stats()["launches"]
+        with background(yonder.daemon, "run", *yonder.container, *endless, "var:w") as process:
+            eventually(lambda: yonder.daemon.stats()["launches"] > launches)
+            assert_close(yonder.results("op", "Neg", "--timeout", "20", "var:w"), f32(-0.5))
+            assert process.poll() is None
+            process.send_signal(signal.SIGINT)
+            process.wait(TIMEOUT)
 
     def test_a_result_whose_size_depends_on_values_has_its_real_size(self, yonder):
         program = yonder.function(lambda x: tf.boolean_mask(x, x > 0), VECTOR)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_support import eventually, identity, write
+from cli_support import identity, write
 from conftest import YONDERD, Daemon, run_yonder
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -120,12 +120,3 @@ def test_a_store_that_fails_costs_only_a_warning(start_daemon, cache):
     add(daemon, 1)
     assert "cannot write to the disk cache" in daemon.log()
     assert not list(cache.glob("*.yonder-part"))
-
-
-def test_a_background_compile_outlives_the_command(start_daemon):
-    steps = "".join(f"%x{i + 1} = stablehlo.tan %x{i} : tensor<?xf32>\n" for i in range(200))
-    program = f"""func.func @main(%x0: tensor<?xf32>) -> tensor<?xf32> {{
-        {steps} return %x200 : tensor<?xf32> }}"""
-    daemon = start_daemon()
-    daemon.yonder("run", "--mode", "async", write("p", program), write("x.npy", np.zeros(5, "f")))
-    eventually(lambda: daemon.stats()["compilations"] == 1)

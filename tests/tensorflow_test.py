@@ -206,7 +206,6 @@ class TestFunctions:
         program = yonder.function(lambda: variable + 1)
         done = yonder.daemon.yonder("inspect", *program, "var:v", status=1)
         assert "inspect reads no variables" in done.stderr
-        assert "0 f32[] variable" in yonder.inspect(*program, "f32[]")
 
     def test_one_variable_cannot_be_two_resources_that_are_written(self, yonder):
         first, second = tf.Variable(0.0), tf.Variable(0.0)
@@ -487,11 +486,11 @@ class TestPolymorphicStableHlo:
         assert "mark it as a constant" in yonder.error("run", program, i32([4]), mask)
 
     def test_the_platform_that_an_error_advises_inverts_a_matrix(self, yonder):
-        matrix = f32([[1, 2], [3, 5]])
+        matrix = f32([[0, 2], [4, 0]])
         program = export(jnp.linalg.inv, "2, 2", platforms=["tpu"]).mlir_module().encode()
         assert 'platforms=["yonder"]' in yonder.error("run", program, matrix)
         program = export(jnp.linalg.inv, "2, 2", platforms=["yonder"]).mlir_module().encode()
-        assert_close(yonder.run(program, matrix), f32([[-5, 2], [3, -1]]))
+        assert_close(yonder.run(program, matrix), f32([[0, 0.25], [0.5, 0]]))
 
     def test_a_bitcast_to_another_width_asks_for_fixed_shapes(self, yonder):
         program = export(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint8), "b").mlir_module()

@@ -183,9 +183,8 @@ absl::Status ResolveCustomCall(HloInstruction* call, const CompileTask& task) {
   const std::string name = wire::Presentable(target, 200);
   return absl::InvalidArgumentError(absl::StrCat(
       "the custom call \"", name, "\" is not allowed; export the program for a platform that does ",
-      "not need it (in JAX, platforms=[\"yonder\"]), or, if the backend has it, start yonderd "
-      "with ",
-      "--allow-custom-call ", name));
+      "not need it (in JAX, platforms=[\"yonder\"]), or, if the backend has it, start yonderd ",
+      "with --allow-custom-call ", name));
 }
 
 // A size beyond its bound would have XLA's kernels write past the end of a buffer.

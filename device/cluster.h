@@ -22,6 +22,8 @@ struct Specialization {
   // For updates in place, beyond the program's own.
   std::span<const v1::Alias> aliases;
   bool alias_updates = false;
+  // The evaluator cannot update in place, so such a launch waits for the compiler in every mode.
+  bool in_place = false;
 };
 
 // What a program's handle names: its source and options, and the policy that picks an executable
@@ -42,14 +44,20 @@ class Cluster {
   // compile modes count the calls.
   CompileCache::Ticket Choose(const std::string& key, const Specialization& specialization,
                               CompileCache::OnDone on_done);
+  // Says that a ticket for `key` ended well. Only then does its compile count towards making the
+  // cluster megamorphic.
+  void NoteAccepted(const std::string& key);
 
  private:
   struct Variant {
     std::string cache_key;
     uint64_t launches = 0;
+    bool compile_requested = false;
+    bool counted = false;  // In `compiles_`.
     std::optional<CompileCache::Ticket> background;
   };
 
+  bool is_strict() const { return mode_ != v1::LAZY && mode_ != v1::ASYNC; }
   absl::StatusOr<CompileJob> JobFor(const Specialization& specialization) const;
   // Applies the mode to a variant that has no executable. May start a background compile.
   bool WaitsForCompiler(Variant& variant, const CompileJob& job);

@@ -1,5 +1,8 @@
 #include "device/compile_cache.h"
 
+#include <ranges>
+#include <utility>
+
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "device/digest.h"
@@ -68,7 +71,7 @@ CompileCache::Ticket::~Ticket() {
   if (!flight_) return;
   const std::lock_guard lock(cache_->mutex_);
   flight_->waiters.erase(waiter_);
-  if (flight_->waiters.empty() && !flight_->outcome) {
+  if (flight_->waiters.empty() && !flight_->outcome && !flight_->background) {
     flight_->cancellation.Cancel(absl::CancelledError("nothing waits for this compile"));
     cache_->flights_.erase(flight_->key);
   }
@@ -90,6 +93,17 @@ CompileCache::CompileCache(Backend& backend, ThreadPool& pool, Counters& counter
       disk_(backend.info().capabilities.stored_executables() ? std::move(disk) : nullptr),
       max_bytes_(max_bytes) {}
 
+CompileCache::~CompileCache() {
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [key, flight] : flights_) {
+      flight->cancellation.Cancel(absl::CancelledError("the daemon is shutting down"));
+    }
+  }
+  background_pool_.Join();
+  RefreshDisk();
+}
+
 std::string CompileCache::KeyOf(const Source& source, const CompileJob& job) const {
   return Digest({kVersion, backend_.info().cache_tag, source.digest, CanonicalBytes(job)});
 }
@@ -108,6 +122,7 @@ CompiledPtr CompileCache::FindLocked(const std::string& key) {
   const auto found = index_.find(key);
   if (found == index_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found->second);
+  found->second->used = true;
   const CompiledPtr& compiled = found->second->compiled;
   if (compiled->executable && !compiled->evaluated) counters_.memory_cache_hits.Add();
   return compiled;
@@ -135,7 +150,8 @@ std::optional<CompileCache::Ticket> CompileCache::Join(std::shared_ptr<const Sou
     auto flight = flights_[key] = std::make_shared<Flight>();
     flight->key = key;
     flight->background = background;
-    pool_.Post([this, flight, source = std::move(source), job = std::move(job)] {
+    ThreadPool& pool = background ? background_pool_ : pool_;
+    pool.Post([this, flight, source = std::move(source), job = std::move(job)] {
       Land(*flight, Build(*source, job, *flight));
     });
   }
@@ -172,6 +188,7 @@ absl::StatusOr<CompiledPtr> CompileCache::Build(const Source& source, const Comp
     return compiled;
   }
   if (is_native(**compiled)) counters_.compilations.Add();
+  RefreshDisk();  // Storing may evict.
   // Before anyone hears of the result, so that a daemon stopped right afterwards has kept it.
   if (const absl::Status stored = disk_ ? disk_->Store(flight.key, payload) : absl::OkStatus();
       !stored.ok()) {
@@ -209,7 +226,26 @@ absl::StatusOr<CompiledPtr> CompileCache::Load(Artifact artifact, const CompileJ
   return compiled;
 }
 
+void CompileCache::RefreshDisk() {
+  if (!disk_) return;
+  std::vector<std::string> keys;  // Least recently used first.
+  {
+    const std::lock_guard lock(mutex_);
+    for (Entry& entry : std::views::reverse(entries_)) {
+      // One that a handle holds is launched without a look in the cache.
+      if (std::exchange(entry.used, false) || entry.compiled.use_count() > 1) {
+        keys.push_back(entry.key);
+      }
+    }
+  }
+  for (const std::string& key : keys) disk_->Refresh(key);
+}
+
 void CompileCache::Land(Flight& flight, absl::StatusOr<CompiledPtr> outcome) {
+  if (flight.background && !outcome.ok() && !flight.cancellation.cancelled()) {
+    LOG_EVERY_N_SEC(WARNING, 1) << "a background compile failed: "
+                                << wire::Presentable(outcome.status().message(), 400);
+  }
   std::list<Entry> evicted;  // Unloaded after the lock is released.
   const std::lock_guard lock(mutex_);
   background_compiles_ -= flight.background ? 1 : 0;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 
@@ -69,6 +70,27 @@ TEST_F(CacheTest, LazyModeCompilesOnTheSecondLaunchUntilMegamorphic) {
   EXPECT_EQ(stats().compilations(), 11);
 }
 
+TEST_F(CacheTest, LaunchesThatShareACompileCountAsOne) {
+  const uint64_t cluster = client().Compile("same", "cluster { mode: LAZY }");
+  gate_->open = false;
+  std::vector<uint64_t> launches;
+  for (int i = 0; i < 12; ++i) {
+    client().Send("create_stream { stream: $0 }", i + 1);
+    launches.push_back(client().Send(
+        "stream: $1 launch { program: $0 arguments { value { shape { type: U8 } data: 'x' } } "
+        "results: 0 }",
+        cluster, i + 1));
+  }
+  ASSERT_TRUE(Eventually([&] {
+    const v1::SessionInfo info = client().session().Describe();
+    return std::ranges::count(info.streams(), "the compiler", &v1::StreamInfo::waiting_for) == 12;
+  }));
+  gate_->open = true;
+  for (const uint64_t launch : launches) EXPECT_THAT(client().StatusOf(launch), IsOk());
+  EXPECT_TRUE(Evaluates(cluster, 2));
+  EXPECT_FALSE(Evaluates(cluster, 2));
+}
+
 TEST_F(CacheTest, AsyncModeRunsTenCompilesAtATime) {
   const uint64_t cluster = client().Compile("same", "cluster { mode: ASYNC }");
   gate_->open = false;
@@ -76,6 +98,27 @@ TEST_F(CacheTest, AsyncModeRunsTenCompilesAtATime) {
   ASSERT_TRUE(Eventually([&] { return gate_->waiting == 10; }));
   gate_->open = true;
   EXPECT_TRUE(Eventually([&] { return !Evaluates(cluster, 1) && stats().compilations() == 10; }));
+}
+
+TEST_F(CacheTest, ABackgroundCompileOutlivesItsSession) {
+  gate_->open = false;
+  {
+    TestClient brief(runtime());
+    const uint64_t cluster = brief.Compile("same", "cluster { mode: ASYNC }");
+    EXPECT_THAT(brief.StatusOf(LaunchOn(brief, cluster, 1)), IsOk());
+    EXPECT_THAT(brief.Do("free { handles: $0 }", cluster), IsOk());
+  }
+  ASSERT_TRUE(Eventually([&] { return gate_->waiting == 1; }));
+  gate_->open = true;
+  EXPECT_TRUE(Eventually([&] { return stats().compilations() == 1; }));
+}
+
+TEST_F(CacheTest, ShuttingDownCancelsBackgroundCompiles) {
+  gate_->open = false;
+  EXPECT_TRUE(Evaluates(client().Compile("same", "cluster { mode: ASYNC }"), 1));
+  ASSERT_TRUE(Eventually([&] { return gate_->waiting == 1; }));
+  Restart();
+  EXPECT_EQ(gate_->waiting, 0);
 }
 
 TEST_F(CacheTest, AFailedBackgroundCompileFailsALaterLaunch) {
@@ -87,6 +130,18 @@ TEST_F(CacheTest, AFailedBackgroundCompileFailsALaterLaunch) {
     return !status.ok();
   }));
   EXPECT_THAT(status, Fails(kInternal, "the background compile failed: thirteen"));
+}
+
+TEST_F(CacheTest, AnUpdateInPlaceWaitsForTheCompiler) {
+  const uint64_t cluster = client().Compile("same", "cluster { mode: ASYNC }");
+  client().Put(1, 7);
+  client().Send("assign_variable { variable { name: 'v' } buffer: 1 }");
+  const v1::Completion& completion = client().CompletionOf(client().Send(
+      R"(launch { program: $0 arguments { variable { name: 'v' } } results: 0
+                  updates { variable { name: 'v' } } update_in_place: true })",
+      cluster));
+  EXPECT_FALSE(completion.has_error()) << completion.error().message();
+  EXPECT_FALSE(completion.launch().evaluated());
 }
 
 TEST_F(CacheTest, MemoryKeepsTheMostRecentlyUsed) {
@@ -142,6 +197,23 @@ TEST_F(CacheTest, DiskDropsItsOwnLeastRecentlyUsedEntries) {
   const auto reader = *DiskCache::Open({.folder = folder_, .read_only = true});
   ASSERT_THAT(reader->Store(key("d"), payload), IsOk());
   EXPECT_TRUE(reader->Has(key("a")) && !reader->Has(key("d")));
+}
+
+TEST_F(CacheTest, DiskKeepsWhatIsInUseInMemory) {
+  disk_ = {.folder = folder_, .max_bytes = 1500};  // About ten entries.
+  for (const bool restarted : {false, true}) {
+    client().Compile("next");
+    const uint64_t cluster = client().Compile("same", "cluster {}");
+    EXPECT_FALSE(Evaluates(cluster, 1));
+    if (restarted) break;
+    for (int size = 20; size < 50; ++size) {
+      EXPECT_FALSE(Evaluates(cluster, size));
+      EXPECT_FALSE(Evaluates(cluster, 1));
+    }
+    Restart();
+  }
+  EXPECT_EQ(stats().compilations(), 0);
+  EXPECT_LT(std::distance(fs::directory_iterator(folder_), {}), 30);
 }
 
 TEST_F(CacheTest, AFolderThatAnyoneCanWriteIsRefused) {

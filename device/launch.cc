@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "device/execution.h"
 #include "device/launch_channels.h"
@@ -20,8 +20,8 @@ using Kind = LaunchPlan::Argument::Kind;
 constexpr size_t kMaxOpClusters = 4096;
 
 // A launch gathers its arguments, finds their executable, runs it, waits for the host to
-// acknowledge what it sent, and commits. It holds its variables from gathering to committing, but
-// never across a compile: it lets go, and gathers again afterwards.
+// acknowledge what it sent, and commits. It holds the variables that it writes from gathering to
+// committing, but never across a compile: it lets go, and gathers again afterwards.
 class Launch final : public Operation {
  public:
   explicit Launch(Context& context) : context_(context) {}
@@ -124,6 +124,7 @@ class Launch final : public Operation {
           known != context_.op_clusters.end()) {
         plan_.cluster = known->second;
         YONDER_RETURN_IF_ERROR(plan_.Fit(*plan_.cluster->declared()));
+        YONDER_RETURN_IF_ERROR(plan_.CheckResources());
       } else {
         return DescribeOp();
       }
@@ -201,8 +202,9 @@ class Launch final : public Operation {
 
   absl::Status Select() {
     const size_t count = plan_.cluster->declared()->parameters.size();
+    const bool in_place = AliasesUpdates() || (plan_.in_place && !plan_.updates.empty());
     const Specialization specialization{std::span(arguments_).first(count), aliases_,
-                                        AliasesUpdates()};
+                                        AliasesUpdates(), in_place};
     YONDER_ASSIGN_OR_RETURN(std::string key, plan_.cluster->KeyOf(specialization));
     // After a compile the key is the same, unless another session has reshaped a variable.
     if (key != ticket_key_) {
@@ -216,8 +218,9 @@ class Launch final : public Operation {
 
   absl::StatusOr<Step> AwaitCompiler() {
     const auto& outcome = ticket_.Poll();
-    if (outcome) YONDER_RETURN_IF_ERROR(outcome->status());
+    if (outcome && !outcome->ok()) return NameVariable(outcome->status());
     if (outcome && gathered_) {
+      plan_.cluster->NoteAccepted(ticket_key_);
       YONDER_RETURN_IF_ERROR(plan_.Fit(***outcome));
       YONDER_RETURN_IF_ERROR(CheckArguments(***outcome, plan_.devices, arguments_));
       return Start(**outcome);
@@ -229,6 +232,18 @@ class Launch final : public Operation {
     if (phase_ == Phase::kDescribeOp) YONDER_RETURN_IF_ERROR(RememberOp(**outcome));
     phase_ = Phase::kGather;
     return Gather();
+  }
+
+  // The compiler knows a variable only by its place among the arguments.
+  absl::Status NameVariable(const absl::Status& error) const {
+    for (size_t i = 0; i < plan_.arguments.size(); ++i) {
+      const LaunchPlan::Argument& argument = plan_.arguments[i];
+      if (argument.kind == Kind::kVariable &&
+          absl::StrContains(error.message(), absl::StrCat("argument ", i, " is a variable"))) {
+        return wire::Annotate(variables[argument.index].key.ToString(), error);
+      }
+    }
+    return error;
   }
 
   absl::Status RememberOp(const CompiledPtr& described) {
@@ -253,6 +268,7 @@ class Launch final : public Operation {
     }
     program_ = std::move(program);
     YONDER_RETURN_IF_ERROR(PlanWrites());
+    if (transaction_) transaction_->HoldOnly(written_);
     const bool brief = program_->executable->brief();
     if (!brief) {
       Budget& running = context_.services.running_launches;
@@ -281,7 +297,7 @@ class Launch final : public Operation {
   absl::Status PlanWrites() {
     if (!transaction_) return absl::OkStatus();
     const v1::ProgramDescription& description = program_->description;
-    std::set<uint32_t> written;
+    written_.resize(variables.size());
     for (size_t d = 0; d < plan_.devices.size(); ++d) {
       size_t output = d * program_->outputs.size() + description.results_size();
       for (const v1::ResourceUpdate& update : description.updates()) {
@@ -289,17 +305,24 @@ class Launch final : public Operation {
             plan_.arguments[d * program_->parameters.size() + update.parameter()];
         if (argument.kind == Kind::kVariable) {
           // The function was compiled for distinct resources, so one write would be lost.
-          if (!written.insert(argument.index).second) {
+          if (written_[argument.index]) {
             return absl::InvalidArgumentError(absl::StrCat(
                 "argument ", update.parameter(),
                 " is the same variable as an earlier one, and the function writes to both"));
           }
+          written_[argument.index] = true;
           writes_.push_back({argument.index, output});
         }
         ++output;
       }
     }
     for (const auto& [variable, result] : plan_.updates) {
+      if (written_[variable]) {
+        return absl::InvalidArgumentError(absl::StrCat(variables[variable].key.ToString(),
+                                                       " is to get result ", result,
+                                                       ", but the function writes to it too"));
+      }
+      written_[variable] = true;
       writes_.push_back({variable, OutputOfResult(result)});
     }
     for (const auto& [variable, output] : writes_) {
@@ -316,11 +339,9 @@ class Launch final : public Operation {
     // The argument, if any, that each variable's memory goes to.
     std::vector<std::optional<size_t>> taken(variables.size());
     if (plan_.in_place) {
-      std::vector<bool> written(variables.size());
-      for (const Write& write : writes_) written[write.variable] = true;
       for (size_t i = 0; i < arguments_.size(); ++i) {
         const LaunchPlan::Argument& argument = plan_.arguments[i];
-        if (argument.kind != Kind::kVariable || !written[argument.index] || !arguments_[i])
+        if (argument.kind != Kind::kVariable || !written_[argument.index] || !arguments_[i])
           continue;
         transaction_->UpdateInPlace(argument.index);
         taken[argument.index] = i;
@@ -406,6 +427,7 @@ class Launch final : public Operation {
   CompileCache::Ticket ticket_;
   CompiledPtr program_;
   std::vector<Write> writes_;
+  std::vector<bool> written_;  // By variable.
   std::unique_ptr<Budget, ReturnOne> running_;
   std::optional<Execution> execution_;
   HostLink* host_ = nullptr;

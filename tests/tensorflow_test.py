@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from cli_support import background, eventually
 from conftest import BUILT, TIMEOUT
 from tensorflow.core.framework import function_pb2
 
@@ -197,13 +199,40 @@ class TestFunctions:
     def test_reading_an_uninitialised_variable_is_an_error(self, yonder):
         variable = tf.Variable(0.0)
         message = yonder.error("run", *yonder.function(lambda: variable + 1), "var:nothing")
-        assert "argument 0" in message and "not initialised" in message
+        assert '/nothing": argument 0' in message and "not initialised" in message
+
+    def test_inspect_asks_for_a_shape_in_place_of_a_variable(self, yonder):
+        variable = tf.Variable(0.0)
+        program = yonder.function(lambda: variable + 1)
+        done = yonder.daemon.yonder("inspect", *program, "var:v", status=1)
+        assert "inspect reads no variables" in done.stderr
 
     def test_one_variable_cannot_be_two_resources_that_are_written(self, yonder):
         first, second = tf.Variable(0.0), tf.Variable(0.0)
         yonder.assign("v", f32(0))
         program = yonder.function(lambda: first.assign_add(1) + second.assign_add(10))
         assert "same variable" in yonder.error("run", *program, "var:v", "var:v")
+
+    def test_a_written_resource_cannot_also_get_a_result(self, yonder):
+        variable = tf.Variable(0.0)
+        yonder.assign("v", f32(0))
+        program = yonder.function(lambda: variable.assign_add(1) * 10)
+        assert "writes to it too" in yonder.error("run", *program, "var:v", "--update", "0=v")
+        assert yonder.read("v") == 0
+
+    def test_a_function_that_only_reads_a_variable_holds_up_no_other_session(self, yonder):
+        weight = tf.Variable(0.0)
+        yonder.assign("w", f32(0.5))
+        endless = yonder.function(
+            lambda: tf.while_loop(lambda x: x >= 0, lambda x: [x * weight], [1.0])
+        )
+        launches = yonder.daemon.stats()["launches"]
+        with background(yonder.daemon, "run", *yonder.container, *endless, "var:w") as process:
+            eventually(lambda: yonder.daemon.stats()["launches"] > launches)
+            assert_close(yonder.results("op", "Neg", "--timeout", "20", "var:w"), f32(-0.5))
+            assert process.poll() is None
+            process.send_signal(signal.SIGINT)
+            process.wait(TIMEOUT)
 
     def test_a_result_whose_size_depends_on_values_has_its_real_size(self, yonder):
         program = yonder.function(lambda x: tf.boolean_mask(x, x > 0), VECTOR)
@@ -385,6 +414,7 @@ class TestSingleOps:
                 "with T=DT_INT32, dtype=DT_HALF",
             ),
             (["Reshape", MATRIX, i32(4, 4)], "requested shape has 16"),
+            (["AssignAddVariableOp", "--results", "0", MATRIX, MATRIX], "must be a variable"),
         ],
     )
     def test_a_mistake_gets_a_short_error(self, yonder, words, message):
@@ -454,6 +484,17 @@ class TestPolymorphicStableHlo:
         results = yonder.run(program, "--constant", "0", "--constant", "1", i32([4]), mask)
         assert_close(results, [i32(range(4)), mask])
         assert "mark it as a constant" in yonder.error("run", program, i32([4]), mask)
+
+    def test_the_platform_that_an_error_advises_inverts_a_matrix(self, yonder):
+        matrix = f32([[0, 2], [4, 0]])
+        program = export(jnp.linalg.inv, "2, 2", platforms=["tpu"]).mlir_module().encode()
+        assert 'platforms=["yonder"]' in yonder.error("run", program, matrix)
+        program = export(jnp.linalg.inv, "2, 2", platforms=["yonder"]).mlir_module().encode()
+        assert_close(yonder.run(program, matrix), f32([[0, 0.25], [0.5, 0]]))
+
+    def test_a_bitcast_to_another_width_asks_for_fixed_shapes(self, yonder):
+        program = export(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint8), "b").mlir_module()
+        assert "for fixed shapes" in yonder.error("run", program.encode(), f32(1, 2))
 
     def test_tokens_and_host_channels_survive_specialising(self, yonder):
         program = b"""

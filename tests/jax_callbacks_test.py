@@ -143,6 +143,16 @@ def test_a_barrier_reports_a_failed_callback_once():
 
 
 @on_yonder
+def test_a_callback_keeps_64_bits_where_the_caller_enabled_them():
+    seen = []
+    with jax.enable_x64():
+        wide = jnp.array(2**40 + 5)
+        jax.jit(lambda x: jax.debug.callback(lambda y: seen.append(int(y)), x))(wide)
+        seen.append(int(jax.jit(lambda x: jax.pure_callback(lambda y: y, x, x))(wide)))
+    assert seen == [2**40 + 5] * 2
+
+
+@on_yonder
 def test_a_result_of_the_wrong_shape_is_an_error():
     with pytest.raises(jax.errors.JaxRuntimeError, match="Incorrect output shape"):
         jax.jit(lambda x: jax.pure_callback(lambda y: y[1:], x, x))(X).block_until_ready()

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api, callback, checkify, core, debugging, dispatch, xla_bridge
+from jax._src import api, callback, checkify, config, core, debugging, dispatch, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
@@ -58,6 +58,7 @@ def _adapt_jax() -> None:
     rules[PLATFORM].update({p: rules["tpu"][p] for p in _LOWERED_AS_ON_TPU})
 
     _wrap(callback, "emit_python_callback", _emit_python_callback)
+    _wrap(callback, "_emit_tpu_python_callback", _keep_x64)
     _wrap(ArrayImpl, "_single_device_array_to_np_array_did_copy", _read_shard)
     _wrap(pxla.ExecuteReplicated, "_handle_token_bufs", _record_tokens)
     _wrap(dispatch.RuntimeTokenSet, "get_token_input", _next_token)
@@ -105,6 +106,24 @@ def _emit_python_callback(
 
     as_tpu = ctx.replace(module_context=_AsTpu(ctx.module_context))
     return original(as_tpu, run, *args, **kwargs)
+
+
+def _keep_x64(
+    original: Callable[..., Any],
+    backend: Any,
+    ctx: Any,
+    callback: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The setting is per thread, and JAX narrows a callback's arguments and results by it."""
+    enabled = config.enable_x64.value
+
+    def run(*operands: np.ndarray) -> Any:
+        with config.enable_x64(enabled):
+            return callback(*operands)
+
+    return original(backend, ctx, run, *args, **kwargs)
 
 
 def _is_remote(array: Any) -> bool:

@@ -142,6 +142,21 @@ def test_a_barrier_reports_a_failed_callback_once():
     jax.effects_barrier()
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+@on_yonder
+def test_a_barrier_reports_the_first_failure_whatever_ran_later(ordered):
+    def check(x):
+        if x < 0:
+            raise ValueError(f"{x} is no good")
+
+    call = jax.jit(lambda x: jax.debug.callback(check, x, ordered=ordered))
+    for x in (-1, -2, 3):
+        call(x)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="ValueError: -1 is no good"):
+        jax.effects_barrier()
+    jax.effects_barrier()
+
+
 @on_yonder
 def test_a_callback_keeps_64_bits_where_the_caller_enabled_them():
     seen = []

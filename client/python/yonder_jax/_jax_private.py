@@ -34,6 +34,9 @@ _SECONDS_TO_EXIT = 2
 
 _in_callback = contextvars.ContextVar("in_callback", default=False)
 
+# The first exception since the last barrier, if any, from a callback that has only effects.
+_unreported: list[Exception] = []
+
 
 def register() -> None:
     # Not register_plugin: JAX only logs what that raises, but passes on the errors of a factory.
@@ -95,12 +98,18 @@ def _emit_python_callback(
         return original(ctx, callback, *args, **kwargs)
     if kwargs.get("partitioned"):
         raise NotImplementedError("Yonder does not support callbacks with partitioned=True.")
+    only_effects = kwargs["has_side_effect"] and not ctx.avals_out
 
     def run(*operands: np.ndarray) -> Any:
         previous = _in_callback.set(True)
         try:
             # JAX frees the operands' memory afterwards, even if the callback keeps them.
             return callback(*map(np.array, operands))
+        except Exception as error:
+            # JAX keeps the token of only the last launch on each device.
+            if only_effects and not _unreported:
+                _unreported.append(error)
+            raise
         finally:
             _in_callback.reset(previous)
 
@@ -175,6 +184,12 @@ def _effects_barrier(original: Callable[[Any], None], tokens: Any) -> None:
         # JAX would keep the failed tokens, and raise the same error at every later barrier.
         tokens.clear()
         raise
+    finally:
+        if _unreported and not _in_callback.get():
+            first = _unreported[0]
+            _unreported.clear()
+            message = f"UNKNOWN: a callback raised {type(first).__name__}: {first}"
+            raise jax.errors.JaxRuntimeError(message) from first
 
 
 def _clear_backends(pid: int, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -184,6 +199,7 @@ def _clear_backends(pid: int, original: Callable[..., None], *args: Any, **kwarg
         dispatch.runtime_tokens.clear()
         if os.getpid() == pid:
             _end_session()
+        _unreported.clear()
     original(*args, **kwargs)
 
 

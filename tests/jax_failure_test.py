@@ -159,6 +159,28 @@ def test_ctrl_c_ends_a_program_whose_callback_is_stuck():
         assert script.finish()[0] == 128 + signal.SIGINT
 
 
+def test_an_uncaught_exception_does_not_wait_for_callbacks():
+    source = """
+        jax.jit(lambda x: jax.debug.print("{}", x))(spin(1))
+        raise ValueError("the end")
+    """
+    done = run_script(ENDLESS + source, shared_daemon(), status=1)
+    assert done.stderr.endswith("ValueError: the end\n"), done.stderr
+
+
+def test_a_long_wait_at_exit_is_announced_and_ctrl_c_ends_it():
+    source = """
+        import os
+        os.dup2(1, 2)
+        jax.jit(lambda x: jax.debug.print("{}", x))(spin(1))
+        raise SystemExit(3)
+    """
+    with Script(ENDLESS + source, shared_daemon()) as script:
+        script.expect("Yonder: waiting for pending callbacks. Ctrl-C stops them.")
+        interrupt(script)
+        assert script.finish() == (3, "", "")
+
+
 def test_exit_runs_the_pending_callbacks_and_drops_other_work():
     source = """
         import atexit

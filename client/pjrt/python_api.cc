@@ -2,6 +2,7 @@
 // the client that was created last, which the caller keeps alive.
 
 #include <chrono>
+#include <cstdio>
 #include <future>
 #include <span>
 #include <string>
@@ -21,6 +22,8 @@ struct YonderReply {
 
 namespace yonder::pjrt {
 namespace {
+
+constexpr std::chrono::seconds kNoticeDelay(2);
 
 // `function` takes the client and the string for its result.
 template <typename Function>
@@ -109,10 +112,21 @@ YonderReply YonderCheckAwaitable(const PJRT_Buffer* buffer) {
   return Reply([&](PJRT_Client&, std::string&) { return buffer->GetToAwait().status(); });
 }
 
-// False if a signal cut the wait short.
-bool YonderAwaitCallbacks() {
+// False if a signal cut the wait short. If the wait is long, it prints `notice`, which may be null:
+// Python cannot start a timer's thread while it exits.
+bool YonderAwaitCallbacks(const char* notice) {
   PJRT_Client* const client = PJRT_Client::Latest();
-  return !client || client->scheduler.AwaitCallbacks();
+  if (!client) return true;
+  std::promise<void> over;
+  std::jthread timer;
+  if (notice) {
+    timer = std::jthread([notice, ended = over.get_future()] {
+      if (ended.wait_for(kNoticeDelay) == std::future_status::timeout) std::fputs(notice, stderr);
+    });
+  }
+  const bool done = client->scheduler.AwaitCallbacks();
+  over.set_value();
+  return done;
 }
 
 void YonderCancel() {

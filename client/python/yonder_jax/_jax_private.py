@@ -29,7 +29,7 @@ _LOWERED_AS_ON_TPU = (
     linalg.eigh_p,
 )
 
-# How long after Ctrl-C the interpreter waits for a callback that is running.
+# How long after Ctrl-C or an uncaught exception the interpreter waits for a callback that is running.
 _SECONDS_TO_EXIT = 2
 
 _in_callback = contextvars.ContextVar("in_callback", default=False)
@@ -168,9 +168,9 @@ def _next_token(original: Callable[..., Any], tokens: Any, effect: Any, devices:
     return original(tokens, effect, devices)
 
 
-def _await_callbacks() -> None:
+def _await_callbacks(notice: bytes | None = None) -> None:
     # Signal handlers run between the calls.
-    while not _native.library().YonderAwaitCallbacks():
+    while not _native.library().YonderAwaitCallbacks(notice):
         pass
 
 
@@ -204,18 +204,18 @@ def _clear_backends(pid: int, original: Callable[..., None], *args: Any, **kwarg
 
 
 def _end_session() -> None:
-    """Lets pending callbacks run, unless the user wants out. None may run during finalisation."""
-    interrupted = isinstance(getattr(sys, "last_exc", None), KeyboardInterrupt)
+    """Lets pending callbacks run, unless the program failed. None may run during finalisation."""
+    failure = getattr(sys, "last_exc", None)
     try:
-        if not interrupted:
-            _await_callbacks()
-    except KeyboardInterrupt:
-        interrupted = True
-    if not _native.library().YonderClose(_SECONDS_TO_EXIT if interrupted else 0):
+        if failure is None:
+            _await_callbacks(b"Yonder: waiting for pending callbacks. Ctrl-C stops them.\n")
+    except KeyboardInterrupt as interrupt:
+        failure = interrupt
+    if not _native.library().YonderClose(0 if failure is None else _SECONDS_TO_EXIT):
         # Ctrl-C reaches only the main thread, so nothing else will stop a callback that is stuck.
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(128 + signal.SIGINT)
+        os._exit(128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1)
 
 
 def array_from_shards(

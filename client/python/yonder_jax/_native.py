@@ -52,7 +52,7 @@ def library() -> ctypes.CDLL:
         ("YonderOfferVariable", _Reply, text, text, pointer),
         ("YonderWithdrawOffer", ctypes.c_bool, pointer),
         ("YonderCheckAwaitable", _Reply, pointer),
-        ("YonderAwaitCallbacks", ctypes.c_bool),
+        ("YonderAwaitCallbacks", ctypes.c_bool, text),
         ("YonderCancel", None),
         ("YonderClose", ctypes.c_bool, ctypes.c_int),
     ]

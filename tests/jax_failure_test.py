@@ -66,9 +66,11 @@ def test_a_missing_plugin_and_an_untested_jax_are_named(tmp_path):
 
 def test_a_lost_daemon_fails_what_waits_and_what_follows(start_daemon):
     source = """
+        from yonder_jax import load, names
         pending = spin(1)
         print("waiting")
-        for attempt in (pending.block_until_ready, lambda: int(spin(0)), lambda: jnp.ones(2)):
+        attempts = [pending.block_until_ready, lambda: int(spin(0)), lambda: jnp.ones(2)]
+        for attempt in (*attempts, names, lambda: load("any")):
             try:
                 attempt()
             except jax.errors.JaxRuntimeError as error:
@@ -80,7 +82,7 @@ def test_a_lost_daemon_fails_what_waits_and_what_follows(start_daemon):
         daemon.process.kill()
         status, output, errors = script.finish()
     assert (status, errors) == (0, "")
-    assert len(re.findall(f"UNAVAILABLE.*{daemon.address}", output)) == 3, output
+    assert len(re.findall(f"UNAVAILABLE.*{daemon.address}", output)) == 5, output
 
 
 @on_yonder

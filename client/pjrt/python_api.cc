@@ -13,7 +13,7 @@
 #include "client/pjrt/buffer.h"
 #include "client/pjrt/client.h"
 
-// A status code, and the result or the error's message. It is valid until the thread's next call.
+// A status code, and the result or the error's text. It is valid until the thread's next call.
 struct YonderReply {
   int code;
   const char* data;
@@ -33,7 +33,7 @@ YonderReply Reply(Function function) {
   PJRT_Client* const client = PJRT_Client::Latest();
   const absl::Status status =
       client ? function(*client, text) : absl::FailedPreconditionError("there is no Yonder client");
-  if (!status.ok()) text = status.message();
+  if (!status.ok()) text = status.ToString(absl::StatusToStringMode::kWithNoExtraData);
   return {status.raw_code(), text.data(), text.size()};
 }
 

@@ -75,7 +75,8 @@ def _check(reply: _Reply) -> bytes:
     data = ctypes.string_at(reply.data, reply.size)
     if reply.code == 0:
         return data
-    raise (KeyError if reply.code == _NOT_FOUND else RuntimeError)(data.decode(errors="replace"))
+    kind = KeyError if reply.code == _NOT_FOUND else jax.errors.JaxRuntimeError
+    raise kind(data.decode(errors="replace"))
 
 
 def _strings(texts: Sequence[str]) -> ctypes.Array:

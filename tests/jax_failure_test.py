@@ -146,6 +146,38 @@ def test_ctrl_c_ends_every_wait_and_then_the_program_and_its_work(start_daemon):
     wait_until(lambda: daemon.stats()["sessions"] == 0)
 
 
+def test_ctrl_c_ends_a_wait_for_variables_when_the_daemon_does_not_answer(start_daemon):
+    source = """
+        from yonder_jax import delete, load, names, store
+        store("x", 1)
+        print("ready")
+        input()
+        for wait in (names, lambda: load("x"), lambda: delete("y"), lambda: store("x", 2)):
+            try:
+                print("waiting")
+                wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        input()
+        print(load("x"))
+    """
+    daemon = start_daemon("--lease", 10 * TIMEOUT)
+    with Script(source, daemon) as script:
+        script.expect("ready")
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            script.resume()
+            for _ in range(4):
+                script.expect("waiting")
+                time.sleep(0.2)  # Until then, the main thread also sleeps for other reasons.
+                interrupt(script)
+                script.expect("interrupted")
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        script.resume()
+        assert script.finish() == (0, "1\n", "")
+
+
 def test_ctrl_c_ends_a_program_whose_callback_is_stuck():
     source = """
         import threading

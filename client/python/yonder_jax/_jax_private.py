@@ -216,6 +216,7 @@ def _end_session() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1)
+    _native.join_interrupted_calls()
 
 
 def array_from_shards(

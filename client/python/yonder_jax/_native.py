@@ -5,9 +5,12 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +19,13 @@ PLATFORM = "yonder"
 
 _LIBRARY = "libyonder_pjrt.so"
 _NOT_FOUND = 5
+# How long after Ctrl-C a call has to end by itself.
+_SECONDS_TO_FINISH = 1
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_calls: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class _Reply(ctypes.Structure):
@@ -71,6 +81,42 @@ def connect() -> list[jax.Device]:
         raise
 
 
+def interruptible(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Lets Ctrl-C end the wait for a function, which goes on to its end on a thread of its own."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        # Signals reach only the main thread, and it can start no other once it is exiting.
+        main = threading.main_thread()
+        if threading.current_thread() is not main or not main.is_alive():
+            return function(*args, **kwargs)
+        outcome: Future[_T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function(*args, **kwargs))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        _calls.add(thread)
+        try:
+            thread.start()
+            return outcome.result()
+        finally:
+            if thread.is_alive():
+                thread.join(_SECONDS_TO_FINISH)
+
+    return call
+
+
+def join_interrupted_calls() -> None:
+    """They use the client, so they must end before it does. They fail once it is closed."""
+    for thread in list(_calls):
+        if thread.is_alive():
+            thread.join()
+
+
 def _check(reply: _Reply) -> bytes:
     data = ctypes.string_at(reply.data, reply.size)
     if reply.code == 0:
@@ -95,16 +141,19 @@ def assign_variables(container: str, shards: Mapping[str, jax.Array]) -> None:
     _check(library().YonderAssignVariables(container.encode(), len(shards), names, buffers))
 
 
+@interruptible
 def delete_variables(container: str, names: Sequence[str]) -> None:
     """Skips those that are gone already."""
     with contextlib.suppress(KeyError):
         _check(library().YonderDeleteVariables(container.encode(), len(names), _strings(names)))
 
 
+@interruptible
 def list_variables(container: str) -> list[str]:
     return _check(library().YonderListVariables(container.encode())).decode().split("\0")[:-1]
 
 
+@interruptible
 def download_variable(container: str, name: str) -> bytes:
     return _check(library().YonderDownloadVariable(container.encode(), name.encode()))
 

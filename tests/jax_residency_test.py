@@ -3,6 +3,9 @@
 import collections
 import dataclasses
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,7 @@ import yonder_jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_support import assert_same, on_yonder, run_script, shared_daemon
+from yonder_jax import _native
 
 X = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -170,3 +174,43 @@ def test_a_reader_never_sees_parts_of_two_versions():
     while writer.is_alive():
         assert len({int(leaf) for leaf in yonder_jax.load("versions")}) == 1
     assert_same(yonder_jax.load("versions"), [np.int32(39)] * 8)
+
+
+@on_yonder
+def test_two_writers_leave_one_version():
+    def write(value):
+        for _ in range(30):
+            yonder_jax.store("raced", [np.int32(value)] * 2, container="raced")
+            assert len({int(leaf) for leaf in yonder_jax.load("raced", container="raced")}) == 1
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, (1, 2)))
+    assert len(_native.list_variables("raced")) == 3
+
+
+@on_yonder
+def test_a_store_that_fails_at_its_last_step_leaves_nothing_behind():
+    assign = _native.assign_variables
+
+    def refuse_manifest(container, shards):
+        if "x" in shards:
+            raise OSError("refused")
+        assign(container, shards)
+
+    yonder_jax.store("x", X, container="refused")
+    before = _native.list_variables("refused")
+    with mock.patch.object(_native, "assign_variables", refuse_manifest), pytest.raises(OSError):
+        yonder_jax.store("x", X + 1, container="refused")
+    assert _native.list_variables("refused") == before
+
+
+@on_yonder
+def test_a_dead_writers_version_is_reclaimed_and_a_live_ones_is_not():
+    now = int(time.time())
+    dead, live = ["x#0d/@0", f"x#0d~{now - 3600}"], ["x#0a/@0", f"x#0a~{now}"]
+    shard = jax.device_put(X).block_until_ready()
+    _native.assign_variables("left", dict.fromkeys(dead + live, shard))
+    yonder_jax.store("x", X, container="left")
+    assert set(_native.list_variables("left")) & {*dead, *live} == set(live)
+    yonder_jax.delete("x", container="left")
+    assert _native.list_variables("left") == live

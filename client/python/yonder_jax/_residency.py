@@ -2,12 +2,15 @@
 
 The variable NAME holds a manifest in JSON. Each shard of each leaf is a variable of its own, named
 NAME#VERSION/PATH. A store writes a new version and then the manifest, so that a reader gets one
-whole version even if the writer is busy or dies.
+whole version even if the writer is busy or dies. Meanwhile the variable NAME#VERSION~TIME marks the
+version as unfinished. Every writer ends by deleting the finished versions that are not current.
 """
 
 import contextlib
 import json
+import re
 import secrets
+import time
 from typing import Any
 
 import jax
@@ -17,6 +20,8 @@ from yonder_jax import _manifest, _native
 
 _CONTAINER = "jax"
 _FORMAT = 1
+# A version that is unfinished for this long has lost its writer.
+_SECONDS_TO_ABANDON = 600
 
 
 def store(name: str, tree: Any, *, container: str = _CONTAINER) -> None:
@@ -45,18 +50,7 @@ def store(name: str, tree: Any, *, container: str = _CONTAINER) -> None:
     )
     manifest = jax.device_put(np.frombuffer(text.encode(), np.uint8), device)
     jax.block_until_ready([manifest, shards])
-
-    try:
-        replaced = _variables_of(_read_manifest(name, container))
-    except KeyError:
-        replaced = []
-    try:
-        _native.assign_variables(container, shards)
-    except BaseException:
-        _native.delete_variables(container, list(shards))
-        raise
-    _native.assign_variables(container, {name: manifest})
-    _native.delete_variables(container, replaced)
+    _publish(name, container, version, shards, manifest)
 
 
 def load(name: str, *, like: Any = None, container: str = _CONTAINER) -> Any:
@@ -90,11 +84,45 @@ def delete(name: str, *, container: str = _CONTAINER) -> None:
     """Raises KeyError if there is nothing of that name. Arrays that were loaded stay valid."""
     _check_names(name, container)
     _native.connect()
-    # By name and not by the manifest, to find also what a writer left when it died.
-    variables = [v for v in _native.list_variables(container) if v.partition("#")[0] == name]
-    if not variables:
+    stored = name in _native.list_variables(container)
+    if stored:
+        _native.delete_variables(container, [name])
+    _reclaim(name, container)
+    if not stored:
         raise _missing(name, container)
-    _native.delete_variables(container, variables)
+
+
+@_native.interruptible
+def _publish(
+    name: str, container: str, version: str, shards: dict[str, jax.Array], manifest: jax.Array
+) -> None:
+    _current_variables(name, container)  # Refuses to replace a variable that is not a manifest.
+    started = int(time.time())
+    mark = f"{version}~{started}"
+    try:
+        _native.assign_variables(container, {mark: manifest})
+        _native.assign_variables(container, shards)
+        # The other half allows for the difference between two writers' clocks.
+        if time.time() - started > _SECONDS_TO_ABANDON / 2:
+            raise TimeoutError(f"storing {name!r} took so long that its shards may be gone")
+        _native.assign_variables(container, {name: manifest})
+    finally:
+        _native.delete_variables(container, [mark])
+        _reclaim(name, container)
+
+
+def _reclaim(name: str, container: str) -> None:
+    """Deletes the versions that are not current, and that no writer can still make current."""
+    # A mark is listed after its shards, and the manifest is read after both. So a version that
+    # shows no mark had been finished by the time of that read.
+    versions: dict[str, list[str]] = {}
+    for variable in _native.list_variables(container):
+        if match := re.match(f"{re.escape(name)}#([0-9a-f]+)(/|~([0-9]+)$)", variable):
+            versions.setdefault(match[1], []).append(variable)
+            if match[3] and time.time() - int(match[3]) < _SECONDS_TO_ABANDON:
+                del versions[match[1]]
+    unused = set().union(*versions.values()) - _current_variables(name, container)
+    _native.delete_variables(container, list(unused))
 
 
 def _check_names(name: str, container: str) -> None:
@@ -121,8 +149,12 @@ def _read_manifest(name: str, container: str) -> dict[str, Any]:
     )
 
 
-def _variables_of(manifest: dict[str, Any]) -> list[str]:
-    return [shard["variable"] for leaf in manifest["leaves"] for shard in leaf["shards"]]
+def _current_variables(name: str, container: str) -> set[str]:
+    try:
+        leaves = _read_manifest(name, container)["leaves"]
+    except KeyError:
+        return set()
+    return {shard["variable"] for leaf in leaves for shard in leaf["shards"]}
 
 
 def _structure_of(manifest: dict[str, Any], like: Any) -> jax.tree_util.PyTreeDef:

@@ -162,6 +162,19 @@ def test_launches_are_in_order_on_each_device_whichever_others_they_span():
     assert_same(results, [X + 1, X + 1])
 
 
+@on_yonder
+def test_a_copy_passes_those_that_wait_for_a_parked_launch():
+    devices = jax.devices()
+    ready = jax.device_put(X, devices[2]).block_until_ready()
+    with parked_launch() as parked:
+        waiting = [jax.device_put(parked, devices[1])]
+        assert_same(jax.device_put(ready + 1, devices[1]), X + 1)
+        # More than a session has streams.
+        waiting += [jax.device_put(parked, devices[1]) for _ in range(600)]
+        assert_same(jax.device_put(ready, devices[1]), X)
+    assert_same(waiting, [np.float32(1)] * 601)
+
+
 def test_two_sessions_run_collectives_over_the_same_devices_at_once():
     source = """
         import os

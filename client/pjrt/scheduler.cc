@@ -12,6 +12,8 @@ namespace {
 constexpr uint64_t kCommandBytes = kBacklogBytes / 2048;
 // The most that a launch's results count for, so that 32 fit, as in XLA's own CPU client.
 constexpr uint64_t kMaxResultBytes = kBacklogBytes / 32;
+// For all devices together: a quarter of the streams that a session may have.
+constexpr size_t kMaxCopyStreams = 128;
 
 thread_local CallbackScope* current_scope = nullptr;
 
@@ -24,8 +26,7 @@ yonder::Launch Enqueue(const Stream& stream, const Executable& program,
 
 Scheduler::Scheduler(Client client) : client_(std::move(client)), handover_(client_.NewEvent()) {
   for (const Device& device : client_.devices()) {
-    devices_.push_back(
-        {.uploads = client_.NewStream(device.id), .copies = client_.NewStream(device.id)});
+    devices_.push_back({.uploads = client_.NewStream(device.id)});
   }
 }
 
@@ -82,8 +83,24 @@ Buffer Scheduler::Upload(int device, Tensor tensor) {
 }
 
 Buffer Scheduler::Copy(int device, const Buffer& source) {
-  CallbackScope* const scope = CallbackScope::Current();
-  return (scope ? scope->StreamOf(client_, device) : devices_[device].copies).Copy(source);
+  if (CallbackScope* scope = CallbackScope::Current()) {
+    return scope->StreamOf(client_, device).Copy(source);
+  }
+  if (source.Ready().IsReady()) return transfers(device).Copy(source);
+
+  // An idle stream, or else a new one, or else the one that has been busy for longest.
+  const std::lock_guard lock(mutex_);
+  std::vector<CopyStream>& copies = devices_[device].copies;
+  auto chosen = std::ranges::find_if(copies, [](const auto& copy) { return copy.last.IsReady(); });
+  if (chosen == copies.end()) {
+    chosen = copies.size() * devices_.size() < kMaxCopyStreams
+                 ? copies.insert(chosen, {.stream = client_.NewStream(device)})
+                 : copies.begin();
+  }
+  Buffer buffer = chosen->stream.Copy(source);
+  chosen->last = buffer.Ready();
+  std::rotate(chosen, chosen + 1, copies.end());
+  return buffer;
 }
 
 bool Scheduler::AwaitCallbacks() {

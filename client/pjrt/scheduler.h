@@ -51,11 +51,16 @@ class Scheduler {
   bool AwaitCallbacks();
 
  private:
+  struct CopyStream {
+    Stream stream;
+    Future<> last = {};
+  };
+
   struct DeviceState {
     Stream uploads;
     Backlog<void> upload_backlog;
-    // Apart from the uploads, because a copy waits for its source.
-    Stream copies;
+    // For copies that wait for their sources. The one that was used last is at the back.
+    std::vector<CopyStream> copies = {};
     // Since the last launch. They stay in memory until the launch that reads them is over.
     uint64_t uploaded_bytes = 0;
     const Lane* last_lane = nullptr;

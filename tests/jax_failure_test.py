@@ -232,6 +232,26 @@ def test_exit_runs_the_pending_callbacks_and_drops_other_work():
     assert done.stderr == ""
 
 
+def test_a_forked_child_gets_errors_and_exits_and_its_parent_goes_on():
+    source = """
+        import os, yonder_jax
+        double = jax.jit(lambda x: x * 2)
+        x = double(jax.device_put(21))
+        if os.fork() == 0:
+            signal.alarm(30)
+            uses = [lambda: double(x), lambda: int(x), x.block_until_ready, lambda: jnp.sin(x)]
+            for use in (*uses, lambda: jax.device_put(1), yonder_jax.names):
+                try:
+                    use()
+                except Exception as error:
+                    print("cannot be used after fork" in str(error))
+            del x
+            raise SystemExit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), x, double(x))
+    """
+    assert run_script(source, shared_daemon()).stdout == "True\n" * 6 + "7 42 84\n"
+
+
 def test_every_entry_point_of_the_plugin_is_set():
     plugin = ctypes.CDLL(_native.library_path())
     plugin.GetPjrtApi.restype = ctypes.POINTER(ctypes.c_uint64)

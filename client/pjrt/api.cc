@@ -1,15 +1,21 @@
 #include "client/pjrt/api.h"
 
+#include <pthread.h>
+
 #include <array>
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
+#include "client/pjrt/event.h"
 
 namespace yonder::pjrt {
 namespace {
 
 // The newest StableHLO that the daemon reads. Callers write their programs for it.
 constexpr std::array<int64_t, 3> kStableHloVersion = {1, 9, 1};
+
+// Set while the child has only one thread.
+bool forked = false;
 
 void AddErrorFunctions(PJRT_Api& api) {
   api.PJRT_Error_Destroy = [](PJRT_Error_Destroy_Args* args) { delete args->error; };
@@ -113,6 +119,21 @@ PJRT_Error* NewStructSizeError(std::string_view function, size_t expected, size_
       absl::StrCat("the arguments of ", function, " have ", actual,
                    " bytes, and Yonder's plugin needs ", expected, ": the caller must speak PJRT ",
                    PJRT_API_MAJOR, ".", PJRT_API_MINOR, " or later")));
+}
+
+void WatchForFork() {
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
+
+absl::Status CheckNotForked() {
+  if (!forked) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "Yonder cannot be used after fork: start the process with spawn, or fork before connecting");
+}
+
+PJRT_Error* FailInEvent(PJRT_Buffer_ReadyEvent_Args& args) {
+  args.event = NewEvent(CheckNotForked());
+  return nullptr;
 }
 
 PJRT_NamedValue NamedValue(std::string_view name) {

@@ -38,11 +38,46 @@ inline PJRT_Error* NewError(absl::Status status) {
 
 PJRT_Error* NewStructSizeError(std::string_view function, size_t expected, size_t actual);
 
+// A child of fork has copies of the clients, but not their threads, and must leave their
+// connections alone. In a process that is forked after WatchForFork, CheckNotForked fails.
+void WatchForFork();
+absl::Status CheckNotForked();
+
+// Puts CheckNotForked's error in the event, because this function's callers abort if it fails.
+PJRT_Error* FailInEvent(PJRT_Buffer_ReadyEvent_Args& args);
+
+template <typename Args, typename... Choices>
+inline constexpr bool kIsOneOf = (std::is_same_v<Args, Choices> || ...);
+
+// After a fork, these fail. The getters go on working, because callers abort if one fails.
+template <typename Args>
+inline constexpr bool kNeedsDaemon =
+    kIsOneOf<Args, PJRT_Client_Create_Args, PJRT_Client_Compile_Args,
+             PJRT_Client_BufferFromHostBuffer_Args, PJRT_LoadedExecutable_Execute_Args,
+             PJRT_Buffer_ToHostBuffer_Args, PJRT_Buffer_CopyRawToHost_Args,
+             PJRT_Buffer_CopyToDevice_Args, PJRT_Buffer_CopyToMemory_Args,
+             PJRT_Device_MemoryStats_Args, PJRT_Event_Await_Args, PJRT_Event_Error_Args,
+             PJRT_Event_OnReady_Args>;
+
+// After a fork, these do nothing.
+template <typename Args>
+inline constexpr bool kReleases =
+    kIsOneOf<Args, PJRT_Client_Destroy_Args, PJRT_Buffer_Destroy_Args, PJRT_Buffer_Delete_Args,
+             PJRT_LoadedExecutable_Destroy_Args, PJRT_LoadedExecutable_Delete_Args,
+             PJRT_Executable_Destroy_Args, PJRT_Event_Destroy_Args>;
+
 template <typename Args, typename Function>
 PJRT_Error* Enter(std::string_view name, size_t struct_size, Args& args, Function function) {
   // A newer caller's struct is larger, and begins with the same fields.
   if (args.struct_size < struct_size)
     return NewStructSizeError(name, struct_size, args.struct_size);
+  if constexpr (kNeedsDaemon<Args>) {
+    if (PJRT_Error* error = NewError(CheckNotForked())) return error;
+  } else if constexpr (kReleases<Args>) {
+    if (!CheckNotForked().ok()) return nullptr;
+  } else if constexpr (std::is_same_v<Args, PJRT_Buffer_ReadyEvent_Args>) {
+    if (!CheckNotForked().ok()) return FailInEvent(args);
+  }
   if constexpr (std::is_void_v<decltype(function(args))>) {
     function(args);
     return nullptr;

@@ -61,6 +61,7 @@ absl::Status Create(PJRT_Client_Create_Args& args) {
     }
   }
 
+  WatchForFork();
   YONDER_ASSIGN_OR_RETURN(Client session, Client::Connect(address, options));
   args.client = new PJRT_Client(std::move(session), std::move(address), std::move(options));
   return absl::OkStatus();
@@ -144,7 +145,9 @@ PJRT_Client::~PJRT_Client() {
   Close();
 }
 
-PJRT_Client* PJRT_Client::Latest() { return yonder::pjrt::latest_client; }
+PJRT_Client* PJRT_Client::Latest() {
+  return yonder::pjrt::CheckNotForked().ok() ? yonder::pjrt::latest_client.load() : nullptr;
+}
 
 absl::StatusOr<PJRT_Device*> PJRT_Client::FindDevice(int64_t id) const {
   if (id >= 0 && std::cmp_less(id, devices.size())) return devices[id];

@@ -64,7 +64,7 @@ struct PJRT_Client {
   PJRT_Client& operator=(const PJRT_Client&) = delete;
   ~PJRT_Client();
 
-  // The client that was created last, unless it is destroyed.
+  // The client that was created last, unless it is destroyed or this process is a fork.
   static PJRT_Client* Latest();
 
   absl::StatusOr<PJRT_Device*> FindDevice(int64_t id) const;

@@ -31,8 +31,9 @@ YonderReply Reply(Function function) {
   thread_local std::string text;
   text.clear();
   PJRT_Client* const client = PJRT_Client::Latest();
-  const absl::Status status =
-      client ? function(*client, text) : absl::FailedPreconditionError("there is no Yonder client");
+  absl::Status status = CheckNotForked();
+  status.Update(client ? function(*client, text)
+                       : absl::FailedPreconditionError("there is no Yonder client"));
   if (!status.ok()) text = status.ToString(absl::StatusToStringMode::kWithNoExtraData);
   return {status.raw_code(), text.data(), text.size()};
 }

@@ -102,6 +102,27 @@ def test_shard_map_with_collectives():
 
 
 @on_yonder
+def test_the_local_cpu_keeps_shardy():
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("a", "b"))
+
+    # GSPMD aborts on this.
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    def gather(x):
+        return lax.all_gather(x, "a", tiled=True)
+
+    assert_same(gather(put(X, mesh, "a", "b")), np.concatenate([X, X]))
+
+
+@on_yonder
+def test_an_unreduced_sharding_is_refused_by_name():
+    with jax.set_mesh(jax.make_mesh((DEVICES,), ("x",))):
+        left, right = jax.device_put(X, P(None, "x")), jax.device_put(X, P("x"))
+        with pytest.raises(NotImplementedError, match="Unreduced shardings need Shardy"):
+            jnp.dot(left, right, out_sharding=P(unreduced={"x"}))
+
+
+@on_yonder
 def test_pmap():
     def run(devices):
         return jax.pmap(lambda x: x / lax.psum(x + 1, "i"), "i", devices=devices)(X[:DEVICES])

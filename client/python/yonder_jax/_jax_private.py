@@ -12,7 +12,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api, callback, checkify, config, core, debugging, dispatch, xla_bridge
+from jax._src import (
+    api,
+    callback,
+    checkify,
+    compiler,
+    config,
+    core,
+    debugging,
+    dispatch,
+    xla_bridge,
+)
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
@@ -54,12 +64,13 @@ def _make_client() -> Any:
 
 @functools.cache
 def _adapt_jax() -> None:
-    # The daemon's XLA cannot read Shardy's dialect, which otherwise appears even on one device.
-    jax.config.update("jax_use_shardy_partitioner", False)
     mlir._platforms_with_donation.append(PLATFORM)
     rules = mlir._platform_specific_lowerings
     rules[PLATFORM].update({p: rules["tpu"][p] for p in _LOWERED_AS_ON_TPU})
 
+    _wrap(mlir, "lower_jaxpr_to_module", _without_shardy)
+    _wrap(compiler, "get_compile_options", _without_shardy)
+    _wrap(mlir, "check_unreduced_constraint", _refuse_unreduced)
     _wrap(callback, "emit_python_callback", _emit_python_callback)
     _wrap(callback, "_emit_tpu_python_callback", _keep_x64)
     _wrap(ArrayImpl, "_single_device_array_to_np_array_did_copy", _read_shard)
@@ -77,6 +88,24 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+def _without_shardy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The daemon's XLA cannot read Shardy's dialect, which otherwise appears even on one device."""
+    platforms = kwargs.get("platforms") or [getattr(kwargs.get("backend"), "platform", None)]
+    if PLATFORM not in platforms:
+        return original(*args, **kwargs)
+    with config.use_shardy_partitioner(False):
+        return original(*args, **kwargs)
+
+
+def _refuse_unreduced(original: Callable[[Any, Any], None], op: Any, aval: Any) -> None:
+    try:
+        original(op, aval)
+    except AssertionError:
+        if config.use_shardy_partitioner.value:
+            raise
+        raise NotImplementedError("Unreduced shardings need Shardy, which Yonder lacks.") from None
 
 
 class _AsTpu:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import signal
@@ -39,7 +40,7 @@ _LOWERED_AS_ON_TPU = (
     linalg.eigh_p,
 )
 
-# How long after Ctrl-C or an uncaught exception the interpreter waits for a callback that is running.
+# How long after Ctrl-C or an uncaught exception the interpreter waits for a running callback.
 _SECONDS_TO_EXIT = 2
 
 _in_callback = contextvars.ContextVar("in_callback", default=False)
@@ -228,6 +229,10 @@ def _clear_backends(pid: int, original: Callable[..., None], *args: Any, **kwarg
         dispatch.runtime_tokens.clear()
         if os.getpid() == pid:
             _end_session()
+        else:
+            # In a forked child, the CPU's client would wait for threads that are not there.
+            for backend in xla_bridge._backends.values():
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
         _unreported.clear()
     original(*args, **kwargs)
 

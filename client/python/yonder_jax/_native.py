@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,9 +21,6 @@ _LIBRARY = "libyonder_pjrt.so"
 _NOT_FOUND = 5
 # How long after Ctrl-C a call has to end by itself.
 _SECONDS_TO_FINISH = 1
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 _calls: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -81,16 +78,16 @@ def connect() -> list[jax.Device]:
         raise
 
 
-def interruptible(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def interruptible[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Lets Ctrl-C end the wait for a function, which goes on to its end on a thread of its own."""
 
     @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         # Signals reach only the main thread, and it can start no other once it is exiting.
         main = threading.main_thread()
         if threading.current_thread() is not main or not main.is_alive():
             return function(*args, **kwargs)
-        outcome: Future[_T] = Future()
+        outcome: Future[T] = Future()
 
         def run() -> None:
             try:

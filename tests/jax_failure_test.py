@@ -66,9 +66,11 @@ def test_a_missing_plugin_and_an_untested_jax_are_named(tmp_path):
 
 def test_a_lost_daemon_fails_what_waits_and_what_follows(start_daemon):
     source = """
+        from yonder_jax import load, names
         pending = spin(1)
         print("waiting")
-        for attempt in (pending.block_until_ready, lambda: int(spin(0)), lambda: jnp.ones(2)):
+        attempts = [pending.block_until_ready, lambda: int(spin(0)), lambda: jnp.ones(2)]
+        for attempt in (*attempts, names, lambda: load("any")):
             try:
                 attempt()
             except jax.errors.JaxRuntimeError as error:
@@ -80,7 +82,7 @@ def test_a_lost_daemon_fails_what_waits_and_what_follows(start_daemon):
         daemon.process.kill()
         status, output, errors = script.finish()
     assert (status, errors) == (0, "")
-    assert len(re.findall(f"UNAVAILABLE.*{daemon.address}", output)) == 3, output
+    assert len(re.findall(f"UNAVAILABLE.*{daemon.address}", output)) == 5, output
 
 
 @on_yonder
@@ -144,6 +146,38 @@ def test_ctrl_c_ends_every_wait_and_then_the_program_and_its_work(start_daemon):
     wait_until(lambda: daemon.stats()["sessions"] == 0)
 
 
+def test_ctrl_c_ends_a_wait_for_variables_when_the_daemon_does_not_answer(start_daemon):
+    source = """
+        from yonder_jax import delete, load, names, store
+        store("x", 1)
+        print("ready")
+        input()
+        for wait in (names, lambda: load("x"), lambda: delete("y"), lambda: store("x", 2)):
+            try:
+                print("waiting")
+                wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        input()
+        print(load("x"))
+    """
+    daemon = start_daemon("--lease", 10 * TIMEOUT)
+    with Script(source, daemon) as script:
+        script.expect("ready")
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            script.resume()
+            for _ in range(4):
+                script.expect("waiting")
+                time.sleep(0.2)  # Until then, the main thread also sleeps for other reasons.
+                interrupt(script)
+                script.expect("interrupted")
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        script.resume()
+        assert script.finish() == (0, "1\n", "")
+
+
 def test_ctrl_c_ends_a_program_whose_callback_is_stuck():
     source = """
         import threading
@@ -157,6 +191,28 @@ def test_ctrl_c_ends_a_program_whose_callback_is_stuck():
         script.expect("stuck")
         interrupt(script)
         assert script.finish()[0] == 128 + signal.SIGINT
+
+
+def test_an_uncaught_exception_does_not_wait_for_callbacks():
+    source = """
+        jax.jit(lambda x: jax.debug.print("{}", x))(spin(1))
+        raise ValueError("the end")
+    """
+    done = run_script(ENDLESS + source, shared_daemon(), status=1)
+    assert done.stderr.endswith("ValueError: the end\n"), done.stderr
+
+
+def test_a_long_wait_at_exit_is_announced_and_ctrl_c_ends_it():
+    source = """
+        import os
+        os.dup2(1, 2)
+        jax.jit(lambda x: jax.debug.print("{}", x))(spin(1))
+        raise SystemExit(3)
+    """
+    with Script(ENDLESS + source, shared_daemon()) as script:
+        script.expect("Yonder: waiting for pending callbacks. Ctrl-C stops them.")
+        interrupt(script)
+        assert script.finish() == (3, "", "")
 
 
 def test_exit_runs_the_pending_callbacks_and_drops_other_work():
@@ -174,6 +230,26 @@ def test_exit_runs_the_pending_callbacks_and_drops_other_work():
     done = run_script(ENDLESS + source, shared_daemon())
     assert sorted(map(int, done.stdout.split())) == sorted([42, *range(200)])
     assert done.stderr == ""
+
+
+def test_a_forked_child_gets_errors_and_exits_and_its_parent_goes_on():
+    source = """
+        import os, yonder_jax
+        double = jax.jit(lambda x: x * 2)
+        x = double(jax.device_put(21))
+        if os.fork() == 0:
+            signal.alarm(30)
+            uses = [lambda: double(x), lambda: int(x), x.block_until_ready, lambda: jnp.sin(x)]
+            for use in (*uses, lambda: jax.device_put(1), yonder_jax.names):
+                try:
+                    use()
+                except Exception as error:
+                    print("cannot be used after fork" in str(error))
+            del x
+            raise SystemExit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), x, double(x))
+    """
+    assert run_script(source, shared_daemon()).stdout == "True\n" * 6 + "7 42 84\n"
 
 
 def test_every_entry_point_of_the_plugin_is_set():

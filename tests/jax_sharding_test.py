@@ -102,6 +102,27 @@ def test_shard_map_with_collectives():
 
 
 @on_yonder
+def test_the_local_cpu_keeps_shardy():
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("a", "b"))
+
+    # GSPMD aborts on this.
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    def gather(x):
+        return lax.all_gather(x, "a", tiled=True)
+
+    assert_same(gather(put(X, mesh, "a", "b")), np.concatenate([X, X]))
+
+
+@on_yonder
+def test_an_unreduced_sharding_is_refused_by_name():
+    with jax.set_mesh(jax.make_mesh((DEVICES,), ("x",))):
+        left, right = jax.device_put(X, P(None, "x")), jax.device_put(X, P("x"))
+        with pytest.raises(NotImplementedError, match="Unreduced shardings need Shardy"):
+            jnp.dot(left, right, out_sharding=P(unreduced={"x"}))
+
+
+@on_yonder
 def test_pmap():
     def run(devices):
         return jax.pmap(lambda x: x / lax.psum(x + 1, "i"), "i", devices=devices)(X[:DEVICES])
@@ -160,6 +181,19 @@ def test_launches_are_in_order_on_each_device_whichever_others_they_span():
         increment(third).block_until_ready()
         assert not any(result.is_ready() for result in results)
     assert_same(results, [X + 1, X + 1])
+
+
+@on_yonder
+def test_a_copy_passes_those_that_wait_for_a_parked_launch():
+    devices = jax.devices()
+    ready = jax.device_put(X, devices[2]).block_until_ready()
+    with parked_launch() as parked:
+        waiting = [jax.device_put(parked, devices[1])]
+        assert_same(jax.device_put(ready + 1, devices[1]), X + 1)
+        # More than a session has streams.
+        waiting += [jax.device_put(parked, devices[1]) for _ in range(600)]
+        assert_same(jax.device_put(ready, devices[1]), X)
+    assert_same(waiting, [np.float32(1)] * 601)
 
 
 def test_two_sessions_run_collectives_over_the_same_devices_at_once():

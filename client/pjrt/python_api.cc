@@ -2,6 +2,7 @@
 // the client that was created last, which the caller keeps alive.
 
 #include <chrono>
+#include <cstdio>
 #include <future>
 #include <span>
 #include <string>
@@ -12,7 +13,7 @@
 #include "client/pjrt/buffer.h"
 #include "client/pjrt/client.h"
 
-// A status code, and the result or the error's message. It is valid until the thread's next call.
+// A status code, and the result or the error's text. It is valid until the thread's next call.
 struct YonderReply {
   int code;
   const char* data;
@@ -22,15 +23,18 @@ struct YonderReply {
 namespace yonder::pjrt {
 namespace {
 
+constexpr std::chrono::seconds kNoticeDelay(2);
+
 // `function` takes the client and the string for its result.
 template <typename Function>
 YonderReply Reply(Function function) {
   thread_local std::string text;
   text.clear();
   PJRT_Client* const client = PJRT_Client::Latest();
-  const absl::Status status =
-      client ? function(*client, text) : absl::FailedPreconditionError("there is no Yonder client");
-  if (!status.ok()) text = status.message();
+  absl::Status status = CheckNotForked();
+  status.Update(client ? function(*client, text)
+                       : absl::FailedPreconditionError("there is no Yonder client"));
+  if (!status.ok()) text = status.ToString(absl::StatusToStringMode::kWithNoExtraData);
   return {status.raw_code(), text.data(), text.size()};
 }
 
@@ -109,10 +113,21 @@ YonderReply YonderCheckAwaitable(const PJRT_Buffer* buffer) {
   return Reply([&](PJRT_Client&, std::string&) { return buffer->GetToAwait().status(); });
 }
 
-// False if a signal cut the wait short.
-bool YonderAwaitCallbacks() {
+// False if a signal cut the wait short. If the wait is long, it prints `notice`, which may be null:
+// Python cannot start a timer's thread while it exits.
+bool YonderAwaitCallbacks(const char* notice) {
   PJRT_Client* const client = PJRT_Client::Latest();
-  return !client || client->scheduler.AwaitCallbacks();
+  if (!client) return true;
+  std::promise<void> over;
+  std::jthread timer;
+  if (notice) {
+    timer = std::jthread([notice, ended = over.get_future()] {
+      if (ended.wait_for(kNoticeDelay) == std::future_status::timeout) std::fputs(notice, stderr);
+    });
+  }
+  const bool done = client->scheduler.AwaitCallbacks();
+  over.set_value();
+  return done;
 }
 
 void YonderCancel() {

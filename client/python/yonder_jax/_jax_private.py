@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import signal
@@ -12,7 +13,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api, callback, checkify, core, debugging, dispatch, xla_bridge
+from jax._src import (
+    api,
+    callback,
+    checkify,
+    compiler,
+    config,
+    core,
+    debugging,
+    dispatch,
+    xla_bridge,
+)
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
@@ -29,10 +40,13 @@ _LOWERED_AS_ON_TPU = (
     linalg.eigh_p,
 )
 
-# How long after Ctrl-C the interpreter waits for a callback that is running.
+# How long after Ctrl-C or an uncaught exception the interpreter waits for a running callback.
 _SECONDS_TO_EXIT = 2
 
 _in_callback = contextvars.ContextVar("in_callback", default=False)
+
+# The first exception since the last barrier, if any, from a callback that has only effects.
+_unreported: list[Exception] = []
 
 
 def register() -> None:
@@ -51,13 +65,15 @@ def _make_client() -> Any:
 
 @functools.cache
 def _adapt_jax() -> None:
-    # The daemon's XLA cannot read Shardy's dialect, which otherwise appears even on one device.
-    jax.config.update("jax_use_shardy_partitioner", False)
     mlir._platforms_with_donation.append(PLATFORM)
     rules = mlir._platform_specific_lowerings
     rules[PLATFORM].update({p: rules["tpu"][p] for p in _LOWERED_AS_ON_TPU})
 
+    _wrap(mlir, "lower_jaxpr_to_module", _without_shardy)
+    _wrap(compiler, "get_compile_options", _without_shardy)
+    _wrap(mlir, "check_unreduced_constraint", _refuse_unreduced)
     _wrap(callback, "emit_python_callback", _emit_python_callback)
+    _wrap(callback, "_emit_tpu_python_callback", _keep_x64)
     _wrap(ArrayImpl, "_single_device_array_to_np_array_did_copy", _read_shard)
     _wrap(pxla.ExecuteReplicated, "_handle_token_bufs", _record_tokens)
     _wrap(dispatch.RuntimeTokenSet, "get_token_input", _next_token)
@@ -73,6 +89,24 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+def _without_shardy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The daemon's XLA cannot read Shardy's dialect, which otherwise appears even on one device."""
+    platforms = kwargs.get("platforms") or [getattr(kwargs.get("backend"), "platform", None)]
+    if PLATFORM not in platforms:
+        return original(*args, **kwargs)
+    with config.use_shardy_partitioner(False):
+        return original(*args, **kwargs)
+
+
+def _refuse_unreduced(original: Callable[[Any, Any], None], op: Any, aval: Any) -> None:
+    try:
+        original(op, aval)
+    except AssertionError:
+        if config.use_shardy_partitioner.value:
+            raise
+        raise NotImplementedError("Unreduced shardings need Shardy, which Yonder lacks.") from None
 
 
 class _AsTpu:
@@ -94,17 +128,41 @@ def _emit_python_callback(
         return original(ctx, callback, *args, **kwargs)
     if kwargs.get("partitioned"):
         raise NotImplementedError("Yonder does not support callbacks with partitioned=True.")
+    only_effects = kwargs["has_side_effect"] and not ctx.avals_out
 
     def run(*operands: np.ndarray) -> Any:
         previous = _in_callback.set(True)
         try:
             # JAX frees the operands' memory afterwards, even if the callback keeps them.
             return callback(*map(np.array, operands))
+        except Exception as error:
+            # JAX keeps the token of only the last launch on each device.
+            if only_effects and not _unreported:
+                _unreported.append(error)
+            raise
         finally:
             _in_callback.reset(previous)
 
     as_tpu = ctx.replace(module_context=_AsTpu(ctx.module_context))
     return original(as_tpu, run, *args, **kwargs)
+
+
+def _keep_x64(
+    original: Callable[..., Any],
+    backend: Any,
+    ctx: Any,
+    callback: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The setting is per thread, and JAX narrows a callback's arguments and results by it."""
+    enabled = config.enable_x64.value
+
+    def run(*operands: np.ndarray) -> Any:
+        with config.enable_x64(enabled):
+            return callback(*operands)
+
+    return original(backend, ctx, run, *args, **kwargs)
 
 
 def _is_remote(array: Any) -> bool:
@@ -140,9 +198,9 @@ def _next_token(original: Callable[..., Any], tokens: Any, effect: Any, devices:
     return original(tokens, effect, devices)
 
 
-def _await_callbacks() -> None:
+def _await_callbacks(notice: bytes | None = None) -> None:
     # Signal handlers run between the calls.
-    while not _native.library().YonderAwaitCallbacks():
+    while not _native.library().YonderAwaitCallbacks(notice):
         pass
 
 
@@ -156,6 +214,12 @@ def _effects_barrier(original: Callable[[Any], None], tokens: Any) -> None:
         # JAX would keep the failed tokens, and raise the same error at every later barrier.
         tokens.clear()
         raise
+    finally:
+        if _unreported and not _in_callback.get():
+            first = _unreported[0]
+            _unreported.clear()
+            message = f"UNKNOWN: a callback raised {type(first).__name__}: {first}"
+            raise jax.errors.JaxRuntimeError(message) from first
 
 
 def _clear_backends(pid: int, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -165,22 +229,28 @@ def _clear_backends(pid: int, original: Callable[..., None], *args: Any, **kwarg
         dispatch.runtime_tokens.clear()
         if os.getpid() == pid:
             _end_session()
+        else:
+            # In a forked child, the CPU's client would wait for threads that are not there.
+            for backend in xla_bridge._backends.values():
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+        _unreported.clear()
     original(*args, **kwargs)
 
 
 def _end_session() -> None:
-    """Lets pending callbacks run, unless the user wants out. None may run during finalisation."""
-    interrupted = isinstance(getattr(sys, "last_exc", None), KeyboardInterrupt)
+    """Lets pending callbacks run, unless the program failed. None may run during finalisation."""
+    failure = getattr(sys, "last_exc", None)
     try:
-        if not interrupted:
-            _await_callbacks()
-    except KeyboardInterrupt:
-        interrupted = True
-    if not _native.library().YonderClose(_SECONDS_TO_EXIT if interrupted else 0):
+        if failure is None:
+            _await_callbacks(b"Yonder: waiting for pending callbacks. Ctrl-C stops them.\n")
+    except KeyboardInterrupt as interrupt:
+        failure = interrupt
+    if not _native.library().YonderClose(0 if failure is None else _SECONDS_TO_EXIT):
         # Ctrl-C reaches only the main thread, so nothing else will stop a callback that is stuck.
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(128 + signal.SIGINT)
+        os._exit(128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1)
+    _native.join_interrupted_calls()
 
 
 def array_from_shards(

@@ -225,6 +225,39 @@ TEST(Cancelling, StopsNestedLoopsThatAreCompiledWhole) {
   EXPECT_THAT(long_outer.Cancel(), FailsWith(kCancelled, "enough"));
 }
 
+// Loops of scalar arithmetic, one after another.
+std::string CountedLoops(int loops, int steps) {
+  std::string text = "func.func @main(%x0: tensor<f32>) -> tensor<f32> {";
+  absl::SubstituteAndAppend(&text, R"(
+      %zero = stablehlo.constant dense<0> : tensor<i32>
+      %one = stablehlo.constant dense<1> : tensor<i32>
+      %steps = stablehlo.constant dense<$0> : tensor<i32>)",
+                            steps);
+  for (int i = 0; i < loops; ++i) {
+    absl::SubstituteAndAppend(&text, R"(
+        %n$1, %x$1 = stablehlo.while(%i = %zero, %x = %x$0) : tensor<i32>, tensor<f32>
+        cond {
+          %more = stablehlo.compare LT, %i, %steps : (tensor<i32>, tensor<i32>) -> tensor<i1>
+          stablehlo.return %more : tensor<i1>
+        } do {
+          %next = stablehlo.add %i, %one : tensor<i32>
+          %y = stablehlo.multiply %x, %x : tensor<f32>
+          stablehlo.return %next, %y : tensor<i32>, tensor<f32>
+        })",
+                              i, i + 1);
+  }
+  return absl::StrCat(text, "\nreturn %x", loops, " : tensor<f32> }");
+}
+
+TEST(Cancelling, ShortCountedLoopsAreCheckedOnlyOnceTheyAddUp) {
+  const auto x = UploadBytes({ElementType::kF32}, BytesOf<float>({1}));
+  Cancellation cancellation;
+  cancellation.Cancel(absl::CancelledError("enough"));
+  EXPECT_TRUE(Loaded(CountedLoops(1, 10'000)).Run({{x.get()}}, nullptr, cancellation).ok());
+  EXPECT_THAT(Loaded(CountedLoops(60, 3'000'000)).Run({{x.get()}}, nullptr, cancellation),
+              FailsWith(kCancelled, "enough"));
+}
+
 TEST(Sharing, ParkedLaunchesAndEndlessLoopsStarveNoOther) {
   // One has a body that never leaves its thread, and the other a body that uses the pool.
   const Loaded small(RecvThenLoop(1));

@@ -112,12 +112,15 @@ class Survey {
     const HloOpcode opcode = instruction->opcode();
     const bool control = opcode == HloOpcode::kWhile || opcode == HloOpcode::kCall ||
                          opcode == HloOpcode::kConditional;
+    const double unchecked_before = unchecked_work_;
     Effort callees;
     for (const xla::HloComputation* callee : instruction->called_computations()) {
       YONDER_ASSIGN_OR_RETURN(const Effort effort, Visit(*callee, in_kernel || !control));
       callees.Add(effort);
     }
-    if (opcode == HloOpcode::kWhile) return VisitLoop(instruction, callees, in_kernel);
+    if (opcode == HloOpcode::kWhile) {
+      return VisitLoop(instruction, callees, unchecked_before, in_kernel);
+    }
     if (control) return callees;
     needs_runtime |= NeedsRuntime(*instruction);
     if (in_kernel) return Effort();  // The kernel's own cost covers it.
@@ -131,7 +134,8 @@ class Survey {
     return Effort{.operations = 1, .work = flops + rest};
   }
 
-  absl::StatusOr<Effort> VisitLoop(HloInstruction* loop, const Effort& step, bool in_kernel) {
+  absl::StatusOr<Effort> VisitLoop(HloInstruction* loop, const Effort& step,
+                                   double unchecked_before, bool in_kernel) {
     const std::optional<double> trips = TripCount(*loop);
     Effort effort = {.bounded = trips.has_value()};
     effort.Add(step, trips.value_or(kGuessedTrips));
@@ -143,15 +147,21 @@ class Survey {
           "cancelled; give it a small, constant trip count"));
     }
     (in_kernel ? has_loops_in_kernels : has_loops) = true;
-    if (is_long) {
+    if (in_kernel) return effort;
+    // Short loops add up, though one that ends before its first check would gain nothing from it.
+    const double unchecked = unchecked_before + effort.work;
+    if (is_long || (unchecked > kMaxUncheckedWork && effort.work > kWorkBetweenChecks)) {
       // A step of unknown length is a loop, whose own count of steps starts again each time.
       const double steps = step.bounded ? kWorkBetweenChecks / (step.work + 1) : 1;
       long_loops.push_back({loop, std::bit_floor(static_cast<uint32_t>(std::max(steps, 1.0)))});
+    } else {
+      unchecked_work_ = unchecked;
     }
     return effort;
   }
 
   const xla::HloCostAnalysis& costs_;
+  double unchecked_work_ = 0;  // Of the loops so far that got no check.
 };
 
 }  // namespace

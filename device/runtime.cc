@@ -113,6 +113,8 @@ std::shared_ptr<Session> Runtime::Remove(const std::string& id) {
   const std::lock_guard lock(mutex_);
   auto entry = sessions_.extract(id);
   if (!entry) return nullptr;
+  std::erase_if(closed_, [](const auto& session) { return session.expired(); });
+  closed_.push_back(entry.mapped().session);
   TrimHeapLater();
   return std::move(entry.mapped().session);
 }
@@ -165,10 +167,21 @@ std::vector<std::shared_ptr<Session>> Runtime::Sessions() const {
   return sessions;
 }
 
+std::vector<std::shared_ptr<Session>> Runtime::SessionsToList() const {
+  std::vector<std::shared_ptr<Session>> sessions;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [id, entry] : sessions_) sessions.push_back(entry.session);
+    for (const auto& session : closed_) sessions.push_back(session.lock());
+  }
+  std::erase_if(sessions, [](const auto& session) { return !session || session->HasEnded(); });
+  return sessions;
+}
+
 v1::ListSessionsResponse Runtime::ListSessions(const std::optional<std::string>& identity) const {
   v1::ListSessionsResponse response;
   size_t room = 3 * wire::kChunkBytes;
-  for (const std::shared_ptr<Session>& session : Sessions()) {
+  for (const std::shared_ptr<Session>& session : SessionsToList()) {
     if (identity && *identity != session->identity()) continue;
     v1::SessionInfo info = session->Describe();
     if (const size_t bytes = info.ByteSizeLong(); bytes <= room) {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "device/services.h"
@@ -38,7 +39,7 @@ class Runtime {
   absl::StatusOr<std::shared_ptr<Session>> FindSession(const std::string& identity,
                                                        const std::string& id);
   absl::Status CloseSession(const std::string& identity, const std::string& id);
-  // Without an identity, lists all sessions.
+  // Without an identity, lists all sessions. A closed one stays until its work has stopped.
   v1::ListSessionsResponse ListSessions(const std::optional<std::string>& identity) const;
 
   // Refuses new sessions from now on.
@@ -61,12 +62,14 @@ class Runtime {
   std::shared_ptr<Session> Remove(const std::string& id);
   void TrimHeapLater();  // Needs the lock.
   std::vector<std::shared_ptr<Session>> Sessions() const;
+  std::vector<std::shared_ptr<Session>> SessionsToList() const;
 
   const absl::Duration lease_;
   Services services_;
 
   mutable std::mutex mutex_;
   absl::flat_hash_map<std::string, Entry> sessions_;
+  std::vector<std::weak_ptr<Session>> closed_;  // Running work keeps its session alive.
   uint64_t opened_ = 0;
   bool draining_ = false;
   std::optional<Timer::Alarm> trim_;

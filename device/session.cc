@@ -284,6 +284,11 @@ bool Session::IsBusySince(int64_t time) {
   return !context_.scheduler.empty() || last_heard_ > time;
 }
 
+bool Session::HasEnded() {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  return !closed_.ok() && context_.scheduler.empty();
+}
+
 bool Session::AttachSharedMemory(std::shared_ptr<const std::span<std::byte>> memory) {
   const std::lock_guard lock(shared_memory_mutex_);
   if (shared_memory_) return false;
@@ -299,10 +304,10 @@ std::span<std::byte> Session::shared_memory() const {
 v1::SessionInfo Session::Describe() {
   v1::SessionInfo info;
   info.set_number(number_);
-  info.set_label(label_);
   info.set_identity(identity());
   wire::ToProto(absl::Nanoseconds(Now() - opened_), info.mutable_age());
   const Turn turn(context_.scheduler, Thread::kOther);
+  info.set_label(closed_.ok() ? label_ : absl::StrCat(label_, " (closed)"));
   info.set_bytes_in_use(context_.memory->in_use());
   info.set_handles(context_.handles.size());
   for (const std::shared_ptr<Stream>& stream : admission_.streams()) {

@@ -92,6 +92,8 @@ class Session : public std::enable_shared_from_this<Session> {
   int64_t LastHeard();
   // Whether it has unfinished commands, or has heard from its client since `time`.
   bool IsBusySince(int64_t time);
+  // Whether it is closed and all its work has stopped.
+  bool HasEnded();
 
   // Memory that the client shares, kept for as long as this object lives. The first stays, and
   // until then there is none.

@@ -138,10 +138,18 @@ def test_wrong_feeds_are_explained(daemon):
     assert warning == "yonder: warning: --feed 1=feed1.npy went unused\n"
 
 
-def test_a_timeout_stops_an_endless_loop(daemon):
-    done = daemon.yonder("run", "--timeout", 0.5, "--label", "late", write("p", ENDLESS), status=1)
+def assert_is_left_empty(daemon):
+    assert daemon.stats()["sessions"] == 0
+    # A launch keeps its memory, and its session's place in the listing, until it has stopped.
+    eventually(lambda: daemon.stats()["bytes_in_use"] == 0)
+    eventually(lambda: "\nsession " not in daemon.yonder("top").stdout)
+
+
+def test_a_timeout_stops_an_endless_loop(start_daemon):
+    daemon = start_daemon()
+    done = daemon.yonder("run", "--timeout", 0.5, write("p", ENDLESS), status=1)
     assert "DEADLINE_EXCEEDED: timed out after 500ms" in done.stderr
-    assert '"late"' not in daemon.yonder("top").stdout
+    assert_is_left_empty(daemon)
 
 
 def test_a_timeout_stops_a_compile(daemon):
@@ -168,14 +176,15 @@ ENTRY main {{
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_the_launch_and_closes_the_session(daemon, number):
-    launches = daemon.stats()["launches"]
-    with background(daemon, "run", "--label", "looping", write("p", ENDLESS)) as process:
-        eventually(lambda: daemon.stats()["launches"] > launches)
+def test_a_signal_stops_the_launch_and_closes_the_session(start_daemon, number):
+    daemon = start_daemon()
+    with background(daemon, "run", write("p", ENDLESS)) as process:
+        eventually(lambda: daemon.stats()["launches"])
+        assert daemon.stats()["bytes_in_use"] > 0
         process.send_signal(number)
         assert process.communicate(timeout=TIMEOUT) == ("", "yonder: CANCELLED: interrupted\n")
         assert process.returncode == 1
-    assert "looping" not in daemon.yonder("top").stdout
+    assert_is_left_empty(daemon)
 
 
 def test_a_timeout_holds_even_if_the_daemon_is_frozen(start_daemon):

@@ -12,6 +12,11 @@ def resident_bytes(daemon: Daemon) -> int:
     return pages * os.sysconf("SC_PAGE_SIZE")
 
 
+def cpu_seconds(daemon: Daemon) -> float:
+    fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def workers(daemon: Daemon) -> dict[int, str]:
     """The state of each of the daemon's child processes, by id. "Z" is one that has died."""
     found = {}

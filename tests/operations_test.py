@@ -10,13 +10,44 @@ import numpy as np
 import pytest
 from cli_support import ADD, ENDLESS, RUNNING_TOTAL, background, eventually, write
 from conftest import TIMEOUT, YONDERD, Daemon
-from operations_processes import workers
+from operations_processes import cpu_seconds, workers
 from operations_protocol import Peer, refused, s32
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 # Halves its argument for ever, unless that is negative.
 ENDLESS_UPDATE = ENDLESS.replace("@main()", "@main(%w: tensor<f32>)").replace("= %half)", "= %w)")
+
+PRODUCT = """\
+HloModule product
+least {
+  a = f32[] parameter(0)
+  i = s32[] parameter(1)
+  b = f32[] parameter(2)
+  j = s32[] parameter(3)
+  less = pred[] compare(a, b), direction=LT
+  ROOT r = (f32[], s32[]) tuple(f32[] select(less, a, b), s32[] select(less, i, j))
+}
+ENTRY main {
+  m = f32[1024,1024] parameter(0)
+  p = f32[1024,1024] dot(m, m), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+}
+"""
+
+# After the product, one kernel that takes many minutes on one thread.
+PRODUCT_THEN_SEARCH = (
+    PRODUCT.removesuffix("}\n")
+    + """\
+  x = f32[1048576] reshape(p)
+  rows = f32[1048576,1048576] broadcast(x), dimensions={0}
+  columns = f32[1048576,1048576] broadcast(x), dimensions={1}
+  gaps = f32[1048576,1048576] subtract(rows, columns)
+  places = s32[1048576,1048576] iota(), iota_dimension=1
+  r = (f32[1048576], s32[1048576]) reduce(gaps, places, f32[] constant(inf), s32[] constant(0)),
+      dimensions={1}, to_apply=least
+}
+"""
+)
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +88,22 @@ def test_a_killed_clients_work_stops_and_its_memory_returns(watched):
     watched.yonder("vars", "load", "lost.npy")
     watched.yonder("vars", "save", "saved", "lost")
     assert watched.log().count("ran out") == 2
+
+
+def test_long_operations_of_closed_sessions_are_listed_and_starve_no_other(start_daemon):
+    daemon = start_daemon("--threads", 2)
+    matrix = write("m.npy", np.ones((1024, 1024), np.float32))
+    search = write("search.hlo", PRODUCT_THEN_SEARCH)
+    for hogs in 1, 2, 3:
+        with background(daemon, "run", "--label", "hog", search, matrix) as hog:
+            eventually(lambda hogs=hogs: daemon.stats()["launches"] == hogs)
+            # Nothing announces that the product is over, but it takes far less than this.
+            enough = cpu_seconds(daemon) + hogs
+            eventually(lambda enough=enough: cpu_seconds(daemon) > enough)
+            hog.terminate()
+            assert hog.wait(TIMEOUT) == 1
+    daemon.yonder("run", write("product.hlo", PRODUCT), matrix)
+    assert daemon.yonder("top").stdout.count('"hog (closed)"') == 3
 
 
 def test_a_killed_worker_is_replaced(watched):

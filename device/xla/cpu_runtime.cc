@@ -16,6 +16,7 @@
 #include "device/xla/crew.h"
 #include "device/xla/host_memory.h"
 #include "device/xla/lane.h"
+#include "device/xla/work.h"
 #include "proto/wire.h"
 #include "tensorflow/core/public/version.h"
 #include "tsl/platform/denormal.h"
@@ -129,6 +130,23 @@ absl::StatusOr<BufferPlan> PlanBuffers(const xla::cpu::CpuExecutable& executable
     }
   }
   return plan;
+}
+
+absl::StatusOr<OperationNames> FindLongOperations(const xla::HloModule& module,
+                                                  const xla::PjRtClient& client) {
+  // Tens of milliseconds, beside which a change of threads costs nothing.
+  constexpr double kLongWork = 50e6;
+  YONDER_ASSIGN_OR_RETURN(const auto costs, client.GetHloCostAnalysis());
+  YONDER_RETURN_IF_ERROR(module.entry_computation()->Accept(costs.get()));
+  OperationNames names;
+  for (const xla::HloComputation* computation : module.computations()) {
+    if (computation->IsFusionComputation()) continue;
+    for (const xla::HloInstruction* instruction : computation->instructions()) {
+      if (EstimateWork(*instruction, *costs).weighted >= kLongWork)
+        names.emplace(instruction->name());
+    }
+  }
+  return names;
 }
 
 // The memory of one run on one device.
@@ -316,7 +334,14 @@ absl::StatusOr<std::unique_ptr<Executable>> LoadCpuExecutable(
       static_cast<xla::TfrtCpuExecutable&>(*loaded).cpu_executable());
   // It is for debuggers, and holds another copy of every constant.
   executable->set_hlo_proto(nullptr);
-  if (executable->has_thunks()) YONDER_RETURN_IF_ERROR(AdaptToLanes(executable->thunks()));
+  if (executable->has_thunks()) {
+    OperationNames long_operations;
+    if (!code.serial()) {
+      YONDER_ASSIGN_OR_RETURN(long_operations,
+                              FindLongOperations(executable->module(), runtime->client()));
+    }
+    YONDER_RETURN_IF_ERROR(AdaptToLanes(executable->thunks(), long_operations));
+  }
   YONDER_ASSIGN_OR_RETURN(BufferPlan plan, PlanBuffers(*executable, description));
   return std::make_unique<CpuExecutable>(std::move(executable), std::move(plan), code,
                                          std::move(runtime));

@@ -62,14 +62,20 @@ class LoopBodyThunk final : public Thunk {
 };
 
 // Lets a launch stop between large operations, however long its program or a loop's step is.
+// A long one starts at home, since nothing could take a thread of the pool back from it.
 class StoppableThunk final : public Thunk {
  public:
-  explicit StoppableThunk(std::unique_ptr<Thunk> original)
-      : Thunk(original->kind(), original->info()), original_(std::move(original)) {}
+  StoppableThunk(std::unique_ptr<Thunk> original, bool is_long)
+      : Thunk(original->kind(), original->info()),
+        original_(std::move(original)),
+        is_long_(is_long) {}
 
   Event Execute(const ExecuteParams& params) override {
-    const Lane& lane = LaneOf(params);
+    Lane& lane = LaneOf(params);
     if (lane.stopped()) return lane.stop_reason();
+    if (is_long_ && current_lane != &lane) {
+      return lane.Defer([this, &params] { return Execute(params); });
+    }
     return original_->Execute(params);
   }
 
@@ -78,6 +84,7 @@ class StoppableThunk final : public Thunk {
 
  private:
   std::unique_ptr<Thunk> original_;
+  bool is_long_;
 };
 
 bool IsLarge(const Thunk& thunk) {
@@ -191,6 +198,8 @@ T& Mutable(const T& part) {
 
 class Adapter {
  public:
+  explicit Adapter(const OperationNames& long_operations) : long_operations_(long_operations) {}
+
   // Returns whether any of the thunks blocks.
   absl::StatusOr<bool> Adapt(ThunkExecutor& executor) {
     ThunkSequence& thunks = Mutable(executor.thunk_sequence());
@@ -225,7 +234,10 @@ class Adapter {
         thunk = std::make_unique<CollectiveThunk>(std::move(thunk), order_);
         return true;
       default:
-        if (IsLarge(*thunk)) thunk = std::make_unique<StoppableThunk>(std::move(thunk));
+        const bool is_long = long_operations_.contains(thunk->info().op_name);
+        if (is_long || IsLarge(*thunk)) {
+          thunk = std::make_unique<StoppableThunk>(std::move(thunk), is_long);
+        }
         return false;
     }
   }
@@ -259,6 +271,7 @@ class Adapter {
     return true;
   }
 
+  const OperationNames& long_operations_;
   const std::shared_ptr<xla::cpu::Resource> order_ =
       xla::cpu::Resource::Create(xla::cpu::Resource::kToken);
 };
@@ -331,6 +344,8 @@ std::optional<int64_t> Lane::current_worker_id() const {
   return id < 0 ? std::nullopt : std::optional<int64_t>(id);
 }
 
-absl::Status AdaptToLanes(ThunkExecutor& thunks) { return Adapter().Adapt(thunks).status(); }
+absl::Status AdaptToLanes(ThunkExecutor& thunks, const OperationNames& long_operations) {
+  return Adapter(long_operations).Adapt(thunks).status();
+}
 
 }  // namespace yonder::device

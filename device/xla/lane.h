@@ -6,8 +6,10 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "device/backend.h"
@@ -26,8 +28,8 @@ namespace yonder::device {
 // The thread that makes a lane is its home. After a kernel that ran in parallel, XLA continues a
 // program on whichever thread of the compute pool finished last. That is quick, but the pool is
 // everyone's, so a lane goes home for whatever waits or may never end: host transfers, collectives,
-// and loops that have been away for a time slice. The operating system then shares the cores among
-// them.
+// long operations, and loops that have been away for a time slice. The operating system then shares
+// the cores among them.
 class Lane final : public xla::cpu::Thunk::TaskRunner {
  public:
   using Event = tsl::AsyncValueRef<xla::cpu::Thunk::ExecuteEvent>;
@@ -79,11 +81,15 @@ class Lane final : public xla::cpu::Thunk::TaskRunner {
   std::vector<absl::AnyInvocable<void()>> mail_;
 };
 
+// Names of HLO instructions, which their thunks share.
+using OperationNames = absl::flat_hash_set<std::string>;
+
 // Makes loaded thunks fit to run on a Lane, which must then be their task runner:
 // - loops and large operations stop when the lane does, and loops yield as it asks;
+// - `long_operations` start at home;
 // - the custom calls of host_transfer.h become transfers;
 // - transfers and collectives run at home, one at a time, in the order of XLA's schedule.
-absl::Status AdaptToLanes(xla::cpu::ThunkExecutor& thunks);
+absl::Status AdaptToLanes(xla::cpu::ThunkExecutor& thunks, const OperationNames& long_operations);
 
 }  // namespace yonder::device
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "device/xla/work.h"
 #include "xla/hlo/ir/hlo_computation.h"
 #include "xla/hlo/ir/hlo_instruction.h"
 #include "yonder/status_macros.h"
@@ -16,17 +17,13 @@ namespace {
 using xla::HloInstruction;
 using xla::HloOpcode;
 
-// Work is counted in arithmetic operations and words of memory, each at most about a nanosecond.
-constexpr double kWorkPerTranscendental = 10;
-constexpr double kWorkPerByte = 0.25;
+// In the units of work.h.
 constexpr double kWorkPerDispatch = 50;
 
 // Less than it costs to wake a thread.
 constexpr double kMaxBriefWork = 20e3;
 // An operation below this ends before other threads would have woken to share it.
 constexpr double kMaxSerialWork = 100e3;
-// How much faster than other kernels Eigen's products do their arithmetic.
-constexpr double kProductSpeedup = 16;
 // A tenth of the second within which a cancelled launch ends.
 constexpr double kMaxUncheckedWork = 100e6;
 // A thousand times what a check costs.
@@ -124,14 +121,9 @@ class Survey {
     if (control) return callees;
     needs_runtime |= NeedsRuntime(*instruction);
     if (in_kernel) return Effort();  // The kernel's own cost covers it.
-    // XLA gives -1 for what it cannot estimate.
-    const auto known = [](int64_t count) { return std::max(static_cast<double>(count), 0.0); };
-    const double flops = known(costs_.flop_count(*instruction));
-    const double rest = known(costs_.transcendental_count(*instruction)) * kWorkPerTranscendental +
-                        known(costs_.bytes_accessed(*instruction)) * kWorkPerByte;
-    const bool product = opcode == HloOpcode::kDot || opcode == HloOpcode::kConvolution;
-    largest_work = std::max(largest_work, (product ? flops / kProductSpeedup : flops) + rest);
-    return Effort{.operations = 1, .work = flops + rest};
+    const OperationWork work = EstimateWork(*instruction, costs_);
+    largest_work = std::max(largest_work, work.weighted);
+    return Effort{.operations = 1, .work = work.total};
   }
 
   absl::StatusOr<Effort> VisitLoop(HloInstruction* loop, const Effort& step,

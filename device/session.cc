@@ -17,6 +17,8 @@ using Thread = Scheduler::Thread;
 using Turn = Scheduler::Turn;
 
 constexpr size_t kMaxLabelBytes = 200;
+// Chunks that count against no limit. Ample for the library's six downloads at a time.
+constexpr uint64_t kFreeChunkBytes = 16 * wire::kChunkBytes;
 
 absl::Status Withdrawn() { return absl::CancelledError("the RPC was cancelled"); }
 
@@ -229,6 +231,38 @@ void Session::WhenArrived(Waiter& waiter, uint64_t sequence,
   Start(waiter, std::make_unique<Arrival>(*this, sequence, std::move(done)));
 }
 
+absl::Status Session::Attach(const Waiter& waiter, Abort abort) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  YONDER_RETURN_IF_ERROR(closed_);
+  attached_[&waiter].abort = std::move(abort);
+  return absl::OkStatus();
+}
+
+void Session::Detach(const Waiter& waiter) {
+  HoldChunk(waiter, 0).IgnoreError();
+  const Turn turn(context_.scheduler, Thread::kOther);
+  attached_.erase(&waiter);
+}
+
+absl::Status Session::HoldChunk(const Waiter& waiter, uint64_t bytes) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  const Services& services = context_.services;
+  uint64_t& held = attached_.at(&waiter).chunk_bytes;
+  const uint64_t total = chunk_bytes_ - held + bytes;
+  const uint64_t counted = total - std::min(total, kFreeChunkBytes);
+  if (counted > services.limits.queued_bytes()) {
+    return LimitError("too many downloads are unread, or uploads ahead of their commands",
+                      "queued_bytes", services.limits.queued_bytes());
+  }
+  if (!chunk_backlog_.Cover(counted)) {
+    return LimitError("the daemon holds too many commands, replies and chunks",
+                      services.backlog.name(), services.backlog.limit());
+  }
+  held = bytes;
+  chunk_bytes_ = total;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::shared_ptr<Inflow>> Session::FindUpload(uint64_t sequence) {
   const Turn turn(context_.scheduler, Thread::kOther);
   YONDER_RETURN_IF_ERROR(closed_);
@@ -268,6 +302,10 @@ void Session::Close(const absl::Status& reason, bool expected) {
       const absl::Status end = expected && output != Output::kReplies ? absl::OkStatus() : reason;
       scheduler.Defer([listener = std::move(listener), end] { listener->OnEnd(end); });
     }
+  }
+  for (auto& [waiter, call] : attached_) {
+    scheduler.Defer(
+        [abort = std::move(call.abort), reason]() mutable { std::move(abort)(reason); });
   }
 }
 

@@ -75,6 +75,15 @@ class Session : public std::enable_shared_from_this<Session> {
   void WhenArrived(Waiter& waiter, uint64_t sequence,
                    absl::AnyInvocable<void(absl::Status) &&> done);
 
+  // An RPC that moves chunks can stall on its client, where no wait of the session would end it.
+  // Between Attach and Detach, Close calls its `abort` with the reason. Its waiter names it.
+  using Abort = absl::AnyInvocable<void(const absl::Status&) &&>;
+  absl::Status Attach(const Waiter& waiter, Abort abort);
+  void Detach(const Waiter& waiter);
+  // Sets the size of the chunk that an attached RPC holds. Fails if the session's RPCs, or the
+  // daemon's, would hold too much, which a smaller chunk never does.
+  absl::Status HoldChunk(const Waiter& waiter, uint64_t bytes);
+
   // For a command that has arrived. Null if it has ended.
   absl::StatusOr<std::shared_ptr<Inflow>> FindUpload(uint64_t sequence);
   void Download(Waiter& waiter, uint64_t buffer, const v1::ByteRange& range, OutflowCallback done);
@@ -109,6 +118,10 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   friend class Waiter;
   class Arrival;
+  struct Attached {
+    Abort abort;
+    uint64_t chunk_bytes = 0;
+  };
 
   Session(Services& services, uint64_t number, std::string identity,
           const v1::OpenSessionRequest& request);
@@ -131,6 +144,9 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::Status closed_;
   uint64_t last_internal_ = Scheduler::kFirstInternal;
   std::multimap<uint64_t, Operation*> arrivals_;  // By the sequence number that they wait for.
+  std::map<const Waiter*, Attached> attached_;
+  uint64_t chunk_bytes_ = 0;  // Of all of those.
+  Allowance chunk_backlog_{context_.services.backlog};
 };
 
 }  // namespace yonder::device

@@ -1,9 +1,11 @@
 // Compile, Upload and Download. Each does one thing at a time, so it needs no lock.
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "grpc/grpc.h"
 #include "server/calls.h"
 #include "server/shared_memory.h"
 #include "server/waiting_call.h"
@@ -11,7 +13,34 @@
 namespace yonder::server {
 namespace {
 
-class CompileCall final : public WaitingCall<grpc::ServerReadReactor<v1::CompileRequest>> {
+// As TryCancel, but it tells the client why, and is safe even once the RPC is over.
+device::Session::Abort AbortOf(const grpc::CallbackServerContext& context) {
+  grpc_call* const raw = const_cast<grpc::CallbackServerContext&>(context).c_call();
+  grpc_call_ref(raw);
+  return [call = std::shared_ptr<grpc_call>(raw, grpc_call_unref)](const absl::Status& reason) {
+    grpc_call_cancel_with_status(call.get(), static_cast<grpc_status_code>(reason.code()),
+                                 std::string(reason.message()).c_str(), nullptr);
+  };
+}
+
+// Ends with its session, even while it waits for its client.
+template <typename Reactor>
+class BulkCall : public WaitingCall<Reactor> {
+ protected:
+  ~BulkCall() override {
+    if (this->session_) this->session_->Detach(this->waiter_);
+  }
+
+  // Sets `session_`. Call it once.
+  absl::Status Join(const Caller& caller, const std::string& id) {
+    YONDER_ASSIGN_OR_RETURN(auto session, caller.FindSession(id));
+    YONDER_RETURN_IF_ERROR(session->Attach(this->waiter_, AbortOf(caller.context)));
+    this->session_ = std::move(session);
+    return absl::OkStatus();
+  }
+};
+
+class CompileCall final : public BulkCall<grpc::ServerReadReactor<v1::CompileRequest>> {
  public:
   CompileCall(Caller caller, v1::CompileResponse& response)
       : caller_(std::move(caller)), response_(response) {
@@ -37,11 +66,11 @@ class CompileCall final : public WaitingCall<grpc::ServerReadReactor<v1::Compile
 
   absl::Status Append() {
     if (!session_) {
-      YONDER_ASSIGN_OR_RETURN(session_, caller_.FindSession(request_.session()));
+      YONDER_RETURN_IF_ERROR(Join(caller_, request_.session()));
       draft_ = session_->NewProgram();
     }
     session_->Renew();
-    return draft_->Append(request_);
+    return draft_->Append(std::exchange(request_, {}));
   }
 
   const Caller caller_;
@@ -50,7 +79,7 @@ class CompileCall final : public WaitingCall<grpc::ServerReadReactor<v1::Compile
   std::optional<device::ProgramDraft> draft_;
 };
 
-class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRequest>> {
+class UploadCall final : public BulkCall<grpc::ServerReadReactor<v1::UploadRequest>> {
  public:
   explicit UploadCall(Caller caller) : caller_(std::move(caller)) {
     if (Continues(caller_.identity.status())) StartRead(&request_);
@@ -64,10 +93,11 @@ class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRe
     }
     if (inflow_) return Store();
     partial_ = request_.partial();
-    auto session = caller_.FindSession(request_.session());
-    if (!Continues(session.status())) return;
-    session_ = *std::move(session);
-    session_->WhenArrived(waiter_, request_.command(), [this](absl::Status arrived) {
+    if (!Continues(Join(caller_, request_.session()))) return;
+    const bool early = !session_->HasArrived(request_.command());
+    if (early && !Continues(session_->HoldChunk(waiter_, request_.data().size()))) return;
+    session_->WhenArrived(waiter_, request_.command(), [this, early](absl::Status arrived) {
+      if (early) arrived.Update(session_->HoldChunk(waiter_, 0));
       auto inflow = arrived.ok() ? session_->FindUpload(request_.command()) : arrived;
       if (!inflow.ok() || *inflow == nullptr) return End(inflow.status());
       inflow_ = *std::move(inflow);
@@ -77,7 +107,9 @@ class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRe
 
   void Store() {
     session_->Renew();
-    if (Continues(Write())) StartRead(&request_);
+    if (!Continues(Write())) return;
+    request_.clear_data();
+    StartRead(&request_);
   }
 
   absl::Status Write() {
@@ -104,12 +136,10 @@ class UploadCall final : public WaitingCall<grpc::ServerReadReactor<v1::UploadRe
   uint64_t bytes_ = 0;
 };
 
-class DownloadCall final : public WaitingCall<grpc::ServerWriteReactor<v1::DownloadResponse>> {
+class DownloadCall final : public BulkCall<grpc::ServerWriteReactor<v1::DownloadResponse>> {
  public:
   DownloadCall(const Caller& caller, const v1::DownloadRequest& request) : request_(request) {
-    auto session = caller.FindSession(request.session());
-    if (!Continues(session.status())) return;
-    session_ = *std::move(session);
+    if (!Continues(Join(caller, request.session()))) return;
     session_->WhenArrived(waiter_, request.after(), [this](absl::Status arrived) {
       if (!Continues(arrived)) return;
       session_->Download(waiter_, request_.buffer(), request_.range(), [this](auto outflow) {
@@ -124,6 +154,8 @@ class DownloadCall final : public WaitingCall<grpc::ServerWriteReactor<v1::Downl
     wire::ToProto(outflow.value->shape(), response_.mutable_shape());
     size_ = outflow.view.bytes.size();
     if (!request_.has_shared()) {
+      YONDER_RETURN_IF_ERROR(
+          session_->HoldChunk(waiter_, std::min<uint64_t>(size_, wire::kChunkBytes)));
       rest_ = outflow.view.bytes;
       outflow_ = std::make_shared<device::Outflow>(std::move(outflow));
       return absl::OkStatus();

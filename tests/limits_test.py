@@ -1,8 +1,11 @@
 """Limits set by real flags are refused by name, and the daemon goes on serving."""
 
+import contextlib
 import itertools
+import queue
 import re
 
+import grpc
 import pytest
 from cli_support import eventually, identity
 from conftest import ROOT, Daemon
@@ -160,6 +163,64 @@ def test_a_client_that_stops_reading_replies_holds_bounded_memory(tight, peer, s
     assert resident_bytes(tight) - before < 100 * MIB
     with refused("RESOURCE_EXHAUSTED", "queued_bytes"):
         list(replies)
+
+
+def test_unread_downloads_are_limited_and_give_their_room_back(peer, session):
+    peer.call("Submit", session=session, commands=[fill(20 * MIB)])
+    request = {"session": session, "buffer": 1}
+    unread = [peer.start("Download", iter([request])) for _ in range(30)]
+    # Twenty chunks fit: sixteen that are free, and queued_bytes.
+    eventually(lambda: sum(download.done() for download in unread) == 10)
+    with refused("RESOURCE_EXHAUSTED", "`queued_bytes`"):
+        peer.call("Download", **request)
+    for download in unread:
+        download.cancel()
+
+    def downloads():
+        with contextlib.suppress(grpc.RpcError):
+            return peer.call("Download", **request)
+
+    eventually(downloads)
+
+
+def test_uploads_ahead_of_their_commands_are_limited(peer, session):
+    request = {"session": session, "command": 1, "data": bytes(MIB)}
+    early = [peer.start("Upload", iter([request])) for _ in range(21)]
+    (last,) = eventually(lambda: [upload for upload in early if upload.done()])
+    with refused("RESOURCE_EXHAUSTED", "`queued_bytes`"):
+        list(last)
+
+
+def test_a_stalled_download_ends_with_its_session(peer):
+    session = peer.open()
+    peer.call("Submit", session=session, commands=[fill(20 * MIB)])
+    download = peer.start("Download", iter([{"session": session, "buffer": 1}]))
+    next(download)
+    peer.call("CloseSession", session=session)
+    eventually(lambda: peer.call("GetStats").stats.bytes_in_use == 0)
+    with pytest.raises(grpc.RpcError) as caught:
+        list(download)
+    assert caught.value.code().name != "DEADLINE_EXCEEDED"
+
+
+def test_a_stalled_upload_and_a_half_sent_program_end_with_their_session(peer):
+    session = peer.open()
+    program, data = queue.SimpleQueue(), queue.SimpleQueue()
+    program.put({"session": session, "program": {"text": "HloModule"}})
+    data.put({"session": session, "command": 1, "data": b"half"})
+    upload = {"buffer": 1, "bulk": True, "value": {"shape": {"type": "U8", "dims": [8]}}}
+    with peer.submit(session, {"upload": upload}):
+        calls = [
+            peer.start("Compile", iter(program.get, None)),
+            peer.start("Upload", iter(data.get, None)),
+        ]
+        eventually(lambda: peer.call("GetStats").stats.bytes_in_use == 8)
+        peer.call("CloseSession", session=session)
+        for call in calls:
+            with refused("NOT_FOUND", "closed"):
+                list(call)
+    program.put(None)
+    data.put(None)
 
 
 def test_a_program_whose_sends_go_unread_waits(peer, session):

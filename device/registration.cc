@@ -102,11 +102,14 @@ absl::Status ProgramDraft::Append(const v1::CompileRequest& request) {
 
 class Registration final : public Operation {
  public:
-  Registration(Context& context, ProgramDraft draft, DescriptionCallback done)
-      : context_(context), draft_(std::move(draft)), done_(std::move(done)) {}
+  Registration(Context& context, CompileQueue& queue, ProgramDraft draft, DescriptionCallback done)
+      : context_(context), queue_(queue), draft_(std::move(draft)), done_(std::move(done)) {
+    queue_.push_back(this);
+  }
 
   Step Poll() override {
     constexpr size_t kBrieflyHashed = 64 << 10;
+    if (!MayCompile()) return Step::kWait;
     if (!source_) return draft_.source_.size() <= kBrieflyHashed ? Step::kRunBriefly : Step::kRun;
     const auto& outcome = ticket_.Poll();
     if (!outcome) return Step::kWait;
@@ -120,6 +123,9 @@ class Registration final : public Operation {
   }
 
   void OnEnd(const absl::Status& status) override {
+    std::erase(queue_, this);
+    if (queue_.size() >= kMaxSessionCompiles)
+      context_.scheduler.Wake(*queue_[kMaxSessionCompiles - 1]);
     const CompiledPtr compiled = status.ok() ? **ticket_.Poll() : nullptr;
     context_.scheduler.Defer([done = std::move(done_), status, compiled]() mutable {
       if (!status.ok()) return std::move(done)(status);
@@ -128,6 +134,11 @@ class Registration final : public Operation {
   }
 
  private:
+  bool MayCompile() const {
+    const auto ahead = std::ranges::find(queue_, this) - queue_.begin();
+    return static_cast<size_t>(ahead) < kMaxSessionCompiles;
+  }
+
   absl::Status Register(const CompiledPtr& compiled) {
     if (draft_.handle_ == 0) return absl::OkStatus();
     if (!compiled->executable && !draft_.mode_) {
@@ -148,14 +159,16 @@ class Registration final : public Operation {
   }
 
   Context& context_;
+  CompileQueue& queue_;
   ProgramDraft draft_;
   DescriptionCallback done_;
   std::shared_ptr<const Source> source_;
   CompileCache::Ticket ticket_;
 };
 
-OperationPtr MakeRegistration(Context& context, ProgramDraft draft, DescriptionCallback done) {
-  return std::make_unique<Registration>(context, std::move(draft), std::move(done));
+OperationPtr MakeRegistration(Context& context, CompileQueue& queue, ProgramDraft draft,
+                              DescriptionCallback done) {
+  return std::make_unique<Registration>(context, queue, std::move(draft), std::move(done));
 }
 
 }  // namespace yonder::device

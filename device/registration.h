@@ -2,6 +2,7 @@
 #ifndef YONDER_DEVICE_REGISTRATION_H_
 #define YONDER_DEVICE_REGISTRATION_H_
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
@@ -37,8 +38,16 @@ class ProgramDraft {
 
 using DescriptionCallback = absl::AnyInvocable<void(absl::StatusOr<v1::ProgramDescription>) &&>;
 
-// Calls `done`, without the session's lock, when the operation ends.
-OperationPtr MakeRegistration(Context& context, ProgramDraft draft, DescriptionCallback done);
+// A session's unfinished registrations, oldest first. Guarded by its lock.
+using CompileQueue = std::deque<Operation*>;
+
+// Only so many at the front of the queue may compile. With the ten compiles in the background,
+// that still leaves other sessions some of the backend's sixteen workers.
+inline constexpr size_t kMaxSessionCompiles = 4;
+
+// Calls `done`, without the session's lock, when the operation ends. It is in `queue` until then.
+OperationPtr MakeRegistration(Context& context, CompileQueue& queue, ProgramDraft draft,
+                              DescriptionCallback done);
 
 }  // namespace yonder::device
 

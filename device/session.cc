@@ -285,7 +285,7 @@ void Session::Download(Waiter& waiter, uint64_t buffer, const v1::ByteRange& ran
 
 void Session::Compile(Waiter& waiter, ProgramDraft draft, DescriptionCallback done) {
   const Turn turn(context_.scheduler, Thread::kNetwork);
-  Start(waiter, MakeRegistration(context_, std::move(draft), std::move(done)));
+  Start(waiter, MakeRegistration(context_, compiles_, std::move(draft), std::move(done)));
 }
 
 void Session::Close(const absl::Status& reason, bool expected) {
@@ -351,6 +351,11 @@ v1::SessionInfo Session::Describe() {
   for (const std::shared_ptr<Stream>& stream : admission_.streams()) {
     if (stream->handle == 0 && stream->unfinished == 0) continue;
     *info.add_streams() = context_.scheduler.Describe(*stream);
+  }
+  if (!compiles_.empty()) {
+    v1::StreamInfo& compiles = *info.add_streams();
+    compiles.set_command("compile");
+    compiles.set_queued(compiles_.size());
   }
   return info;
 }

@@ -110,6 +110,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::span<std::byte> shared_memory() const;
 
   const std::string& identity() const { return context_.identity; }
+  // Pending compiles come last among the streams, as one whose command has no sequence number.
   v1::SessionInfo Describe();
 
   // Adds a span that ends now to the session's timeline, if anyone is recording.
@@ -144,6 +145,7 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::Status closed_;
   uint64_t last_internal_ = Scheduler::kFirstInternal;
   std::multimap<uint64_t, Operation*> arrivals_;  // By the sequence number that they wait for.
+  CompileQueue compiles_;
   std::map<const Waiter*, Attached> attached_;
   uint64_t chunk_bytes_ = 0;  // Of all of those.
   Allowance chunk_backlog_{context_.services.backlog};

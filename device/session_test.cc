@@ -1,3 +1,5 @@
+#include <array>
+#include <atomic>
 #include <random>
 
 #include "device/testing/test_client.h"
@@ -203,6 +205,37 @@ TEST_F(SessionTest, ClosingStopsWorkFreesMemoryAndEndsWaits) {
   EXPECT_TRUE(Eventually([&] { return stats().bytes_in_use() == 0; }));
   EXPECT_THAT(c.session().Submit({}), Fails(kNotFound, "closed"));
   EXPECT_THAT(ended, Fails(kNotFound, "closed"));
+}
+
+TEST_F(SessionTest, CompilesBeyondASessionsShareWaitTheirTurn) {
+  Session& session = client().session();
+  const auto compile = [&](Waiter& waiter, const std::string& source, DescriptionCallback done) {
+    ProgramDraft draft = session.NewProgram();
+    EXPECT_THAT(draft.Append(Parse<v1::CompileRequest>("program { text: '$0' }", source)), IsOk());
+    session.Compile(waiter, std::move(draft), std::move(done));
+  };
+  client().Compile("next");
+  gate_->open = false;
+  const auto compiled = std::make_shared<std::atomic<size_t>>(0);
+  const auto count = [compiled](const auto& description) { *compiled += description.ok() ? 1 : 0; };
+  std::array<Waiter, kMaxSessionCompiles + 2> waiters;
+  for (size_t i = 0; i <= kMaxSessionCompiles; ++i) {
+    compile(waiters[i], absl::StrCat("count ", i), count);
+  }
+  // This one is in the cache, so only the queue keeps it from ending at once.
+  compile(waiters.back(), "next", count);
+  EXPECT_EQ(compiled->load(), 0);
+  const v1::SessionInfo info = session.Describe();
+  ASSERT_EQ(info.streams_size(), 1);
+  EXPECT_EQ(info.streams(0).queued(), waiters.size());
+  EXPECT_TRUE(Eventually([&] { return gate_->waiting == int{kMaxSessionCompiles}; }));
+
+  waiters[0].Withdraw();
+  waiters[1].Withdraw();
+  EXPECT_TRUE(Eventually([&] { return *compiled == 1; }));
+  gate_->open = true;
+  EXPECT_TRUE(Eventually([&] { return *compiled == waiters.size() - 2; }));
+  EXPECT_EQ(session.Describe().streams_size(), 0);
 }
 
 TEST_F(SessionTest, ALeaseRunsOutOnlyWithoutAnRpcThatSubscribesOrWaits) {

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from cli_support import RUNNING_TOTAL, background, eventually, identity, write
 from conftest import TIMEOUT
+from operations_processes import workers
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -57,6 +58,20 @@ def test_top_shows_the_channel_that_a_stream_waits_for_as_plain_text(daemon):
     assert '_xla_host_transfer_rendezvous="term"\n' in text
     assert 'note="red\\u001b[31m"\n' in text
     assert text.replace("\n", "").isprintable()
+
+
+def test_top_shows_pending_compiles(start_daemon):
+    daemon = start_daemon()
+    (worker,) = workers(daemon)
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        with background(daemon, "inspect", write("p", RUNNING_TOTAL)):
+            eventually(lambda: "  1 compile pending\n" in daemon.yonder("top").stdout)
+            os.kill(worker, signal.SIGCONT)
+            eventually(lambda: "pending" not in daemon.yonder("top").stdout)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGCONT)
 
 
 def test_top_redraws_on_a_terminal_until_ctrl_c(daemon):

@@ -20,6 +20,7 @@ from cli_support import (
     write,
 )
 from conftest import ROOT, TIMEOUT, run_yonder
+from operations_processes import workers
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -152,7 +153,7 @@ def test_a_timeout_stops_an_endless_loop(start_daemon):
     assert_is_left_empty(daemon)
 
 
-def test_a_timeout_stops_a_compile(daemon):
+def test_a_timeout_stops_a_compile(start_daemon):
     # Tens of thousands of kernels, none of which XLA can share.
     steps = "".join(
         f"  p{i} = f32[{i + 1}] pad(x{i}, zero), padding=0_1\n"
@@ -169,10 +170,17 @@ ENTRY main {{
   zero = f32[] constant(0)
   x1 = f32[1] parameter(0)
 {steps}}}"""
-    compilations = daemon.stats()["compilations"]
+    daemon = start_daemon()
+    (worker,) = workers(daemon)
     arguments = [write("p", program), write("a.npy", np.ones(1, "f4"))]
-    assert "timed out" in daemon.yonder("run", "--timeout", 0.5, *arguments, status=1).stderr
-    assert daemon.stats()["compilations"] == compilations
+
+    # On a busy machine, the time may be up before the worker has the job.
+    def time_out():
+        assert "timed out" in daemon.yonder("run", "--timeout", 0.5, *arguments, status=1).stderr
+        return worker not in workers(daemon)
+
+    eventually(time_out)
+    assert daemon.stats()["compilations"] == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

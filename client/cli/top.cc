@@ -17,6 +17,9 @@ namespace yonder::cli {
 namespace {
 
 std::string FormatStream(const v1::StreamInfo& stream) {
+  if (stream.command() == "compile" && stream.sequence() == 0) {
+    return absl::StrCat("  ", Count(stream.queued(), "compile"), " pending\n");
+  }
   std::string text =
       absl::StrCat("  stream ", stream.stream(), " on device ", stream.device(), ": ");
   if (stream.queued() == 0) return text + "idle\n";

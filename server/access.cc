@@ -68,9 +68,6 @@ auto ParsePem(const std::string& text) {
 
 // gRPC would only log what is wrong with these files, at the first connection.
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> LoadTls(const AccessOptions& options) {
-  if (options.tls_cert_file.empty() || options.tls_key_file.empty()) {
-    return absl::InvalidArgumentError("TLS needs both --tls-cert and --tls-key");
-  }
   const auto parse_certificate = ParsePem<X509, PEM_read_bio_X509, X509_free>;
   const auto no_certificate = [](const std::string& path) {
     return absl::InvalidArgumentError(absl::StrCat(path, " holds no PEM certificate"));

@@ -13,6 +13,7 @@
 #include "device/limits.h"
 #include "proto/wire.h"
 #include "server/machine.h"
+#include "server/sockets.h"
 #include "yonder/version.h"
 
 namespace yonder::server {
@@ -42,6 +43,34 @@ CLI::Validator Size() {
   return {convert, ""};
 }
 
+CLI::Validator Count() {
+  const auto check = [](const std::string& text) -> std::string {
+    uint64_t count = 0;
+    if (absl::SimpleAtoi(text, &count) && count >= 1 && count <= uint64_t{1} << 60) return "";
+    return absl::StrCat("\"", text, "\" is not a positive whole number without a unit");
+  };
+  return {check, ""};
+}
+
+// CLI::Range lets NaN through.
+CLI::Validator Seconds(double least) {
+  const auto check = [least](const std::string& text) -> std::string {
+    double seconds = 0;
+    if (absl::SimpleAtod(text, &seconds) && seconds >= least && seconds <= kYearSeconds) return "";
+    return absl::StrCat("\"", text, "\" is not a number of seconds from ", least, " to a year");
+  };
+  return {check, ""};
+}
+
+CLI::Validator Passes(absl::Status (*check)(const std::string&)) {
+  return {[check](const std::string& text) { return std::string(check(text).message()); }, ""};
+}
+
+// An unset shell variable must not turn a protection off.
+absl::Status CheckNotEmpty(const std::string& text) {
+  return text.empty() ? absl::InvalidArgumentError("the value is empty") : absl::OkStatus();
+}
+
 std::pair<std::string, std::string> SplitSetting(const char* flag, const std::string& setting) {
   if (setting.find('=') == std::string::npos) {
     throw CLI::ValidationError(flag, absl::StrCat("\"", setting, "\" is not NAME=VALUE"));
@@ -60,7 +89,8 @@ void SetLimit(const std::string& setting, v1::Limits& limits) {
     }
     throw CLI::ValidationError("--limit", absl::StrCat("\"", name, "\" is not one of ", names));
   }
-  if (const std::string error = Size()(value); !error.empty()) {
+  const CLI::Validator validate = name.ends_with("_bytes") ? Size() : Count();
+  if (const std::string error = validate(value); !error.empty()) {
     throw CLI::ValidationError(absl::StrCat("--limit ", name), error);
   }
   v1::Limits::GetReflection()->SetUInt64(&limits, field, std::stoull(value));
@@ -71,13 +101,20 @@ void SetLimit(const std::string& setting, v1::Limits& limits) {
 
 void AddAccessFlags(CLI::App& app, Flags& flags) {
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
-    app.add_option(name, value, help)->type_name(type)->group("Access");
+    return app.add_option(name, value, help)
+        ->type_name(type)
+        ->group("Access")
+        ->check(Passes(CheckNotEmpty));
   };
   add("--socket-group", flags.socket_group, "GROUP", "Admit a group to the Unix socket");
-  add("--tls-cert", flags.access.tls_cert_file, "FILE", "Serve TLS with this PEM chain");
-  add("--tls-key", flags.access.tls_key_file, "FILE", "The key of --tls-cert");
+  auto* cert =
+      add("--tls-cert", flags.access.tls_cert_file, "FILE", "Serve TLS with this PEM chain");
+  auto* key = add("--tls-key", flags.access.tls_key_file, "FILE", "The key of --tls-cert");
+  cert->needs(key);
+  key->needs(cert);
   add("--tls-client-ca", flags.access.tls_client_ca_file, "FILE",
-      "Require client certificates that this signed");
+      "Require client certificates that this signed")
+      ->needs(cert);
   add("--token-file", flags.access.token_file, "FILE",
       "Require a bearer token from these lines of \"IDENTITY TOKEN\"");
   add("--operator", flags.access.operators, "IDENTITY", "Let an identity see all sessions");
@@ -105,13 +142,15 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
     return app.add_option(name, value, help)->type_name(type);
   };
   add("--listen", flags.listen, "ADDRESS", "HOST:PORT or unix:PATH; port 0 picks a free port")
+      ->check(Passes(CheckAddress))
       ->capture_default_str();
-  add("--metrics", flags.metrics, "HOST:PORT", "Serve Prometheus metrics at /metrics");
+  add("--metrics", flags.metrics, "HOST:PORT", "Serve Prometheus metrics at /metrics")
+      ->check(Passes(CheckHostPort));
   add("--lease", lease, "SECONDS", "How long a session outlives its client")
-      ->check(CLI::Range(0.1, kYearSeconds).description(""))
+      ->check(Seconds(0.1))
       ->capture_default_str();
   add("--drain", drain, "SECONDS", "How long work may go on after SIGTERM")
-      ->check(CLI::Range(0.0, kYearSeconds).description(""))
+      ->check(Seconds(0))
       ->capture_default_str();
 
   app.option_defaults()->group("Devices");
@@ -142,6 +181,11 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    if (!flags.socket_group.empty() &&
+        (!flags.listen.starts_with("unix:") || flags.listen == wire::DefaultAddress())) {
+      throw CLI::ValidationError(
+          "--socket-group needs --listen unix:PATH, in a folder that the group can enter");
+    }
     flags.runtime.limits = device::DefaultLimits(memory);
     for (const std::string& setting : limits) SetLimit(setting, flags.runtime.limits);
     for (const std::string& setting : plugin_options) {

@@ -34,15 +34,26 @@ struct HostPort {
   std::vector<sockaddr_storage> addresses;
 };
 
-absl::StatusOr<HostPort> Resolve(const std::string& address) {
+absl::StatusOr<HostPort> SplitHostPort(const std::string& address) {
   const size_t colon = address.rfind(':');
   uint32_t port = 0;
   if (colon == 0 || colon == std::string::npos ||
       !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > 65535) {
     return absl::InvalidArgumentError(
-        absl::StrCat("\"", address, "\" is not an address; give HOST:PORT or unix:PATH"));
+        absl::StrCat("\"", address, "\" is not HOST:PORT, with a port up to 65535"));
   }
-  HostPort result{address.substr(0, colon), static_cast<uint16_t>(port)};
+  return HostPort{address.substr(0, colon), static_cast<uint16_t>(port)};
+}
+
+absl::StatusOr<std::string> SocketPathOf(const std::string& address) {
+  const std::string path(absl::StripPrefix(absl::StripPrefix(address, kUnix), "//"));
+  constexpr size_t kMost = sizeof(sockaddr_un::sun_path) - 1;
+  if (!path.empty() && path.size() <= kMost) return path;
+  return absl::InvalidArgumentError(absl::StrCat("a socket's path takes 1 to ", kMost, " bytes"));
+}
+
+absl::StatusOr<HostPort> Resolve(const std::string& address) {
+  YONDER_ASSIGN_OR_RETURN(HostPort result, SplitHostPort(address));
   const std::string host(absl::StripSuffix(absl::StripPrefix(result.host, "["), "]"));
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
@@ -113,6 +124,12 @@ absl::StatusOr<gid_t> GroupId(const std::string& name) {
 
 }  // namespace
 
+absl::Status CheckHostPort(const std::string& address) { return SplitHostPort(address).status(); }
+
+absl::Status CheckAddress(const std::string& address) {
+  return address.starts_with(kUnix) ? SocketPathOf(address).status() : CheckHostPort(address);
+}
+
 absl::StatusOr<bool> IsLocalAddress(const std::string& address) {
   if (address.starts_with(kUnix)) return true;
   YONDER_ASSIGN_OR_RETURN(const HostPort resolved, Resolve(address));
@@ -124,10 +141,6 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Listen(const std::string& ad
   std::unique_ptr<Endpoint> endpoint(new Endpoint);
   endpoint->address_ = address;
   endpoint->is_unix_ = address.starts_with(kUnix);
-  if (!group.empty() && (!endpoint->is_unix_ || address == wire::DefaultAddress())) {
-    return absl::InvalidArgumentError(
-        "--socket-group needs --listen unix:PATH, in a folder that the group can enter");
-  }
   YONDER_RETURN_IF_ERROR(
       wire::Annotate(absl::StrCat("cannot listen on ", address),
                      endpoint->is_unix_ ? endpoint->ListenUnix(group) : endpoint->ListenTcp()));
@@ -164,12 +177,8 @@ absl::Status Endpoint::ListenTcp() {
 }
 
 absl::Status Endpoint::ListenUnix(const std::string& group) {
-  const std::string path(absl::StripPrefix(absl::StripPrefix(address_, kUnix), "//"));
+  YONDER_ASSIGN_OR_RETURN(const std::string path, SocketPathOf(address_));
   sockaddr_un address{.sun_family = AF_UNIX};
-  if (path.empty() || path.size() >= sizeof address.sun_path) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a socket's path takes 1 to ", sizeof address.sun_path - 1, " bytes"));
-  }
   path.copy(address.sun_path, path.size());
   auto group_id = static_cast<gid_t>(-1);
   if (!group.empty()) {

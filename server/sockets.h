@@ -17,6 +17,10 @@
 
 namespace yonder::server {
 
+// These check how an address is written, and look nothing up. The second takes unix:PATH too.
+absl::Status CheckHostPort(const std::string& address);
+absl::Status CheckAddress(const std::string& address);
+
 // Whether a HOST:PORT can be reached from this machine only. So can any unix:PATH.
 absl::StatusOr<bool> IsLocalAddress(const std::string& address);
 

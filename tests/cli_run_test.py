@@ -1,5 +1,6 @@
 """`yonder run`, `op` and `inspect`, against the real daemon."""
 
+import contextlib
 import os
 import re
 import signal
@@ -190,6 +191,24 @@ def test_a_signal_stops_the_launch_and_closes_the_session(start_daemon, number):
         eventually(lambda: daemon.stats()["launches"])
         assert daemon.stats()["bytes_in_use"] > 0
         process.send_signal(number)
+        assert process.communicate(timeout=TIMEOUT) == ("", "yonder: CANCELLED: interrupted\n")
+        assert process.returncode == 1
+    assert_is_left_empty(daemon)
+
+
+def test_a_signal_does_not_wait_for_a_blocked_feed(start_daemon):
+    daemon = start_daemon()
+    os.mkfifo("pipe")
+    arguments = [write("p", RUNNING_TOTAL), write("n.npy", np.int32(1)), "--feed", "term=pipe"]
+
+    # Opening a pipe to write succeeds only once it has a reader.
+    def open_pipe():
+        with contextlib.suppress(OSError):
+            return os.open("pipe", os.O_WRONLY | os.O_NONBLOCK)
+
+    with background(daemon, "run", *arguments) as process, open(eventually(open_pipe), "wb"):
+        process.send_signal(signal.SIGINT)
+        # A command that is stuck says, on a second line, that it gave up.
         assert process.communicate(timeout=TIMEOUT) == ("", "yonder: CANCELLED: interrupted\n")
         assert process.returncode == 1
     assert_is_left_empty(daemon)

@@ -92,7 +92,9 @@ absl::Status Run(const Context& context, const RunOptions& options) {
   for (const RunOptions::Update& update : options.updates) {
     launch.updates.push_back({options.scope.Named(update.variable), update.result});
   }
-  launch.host.OnAnySend([feeds](const HostRequest& request) { return feeds->Take(request); });
+  launch.host.OnAnySend([feeds, &watchdog = context.watchdog](const HostRequest& request) {
+    return watchdog.ReadUntilStopped([feeds, request] { return feeds->Take(request); });
+  });
   launch.host.OnAnyRecv([out = options.out](const HostMessage& message) {
     return Deliver(message.value, ChannelTitle(message.channel_id, message.name()), out,
                    absl::StrCat("channel", message.channel_id, ".", message.index));

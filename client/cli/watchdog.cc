@@ -18,6 +18,7 @@ namespace {
 
 // Ample for a live daemon to close a session, and short for someone who has pressed Ctrl-C.
 constexpr auto kGrace = std::chrono::seconds(3);
+constexpr auto kReadPollPeriod = std::chrono::milliseconds(20);
 
 sigset_t StopSignals() {
   sigset_t signals;
@@ -25,11 +26,6 @@ sigset_t StopSignals() {
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
   return signals;
-}
-
-[[noreturn]] void GiveUp(const absl::Status& reason) {
-  ReportError(reason);
-  std::_Exit(1);
 }
 
 }  // namespace
@@ -48,6 +44,7 @@ Watchdog::~Watchdog() {
   changed_.notify_all();
   pthread_kill(thread_.native_handle(), SIGINT);
   thread_.join();
+  stop_ = nullptr;  // This may close a session, whose handlers still use the other members.
 }
 
 void Watchdog::OnStop(std::function<void()> stop) {
@@ -66,6 +63,18 @@ absl::Status Watchdog::Reason(absl::Duration timeout) const {
   return reason_.ok() && time_left() == absl::ZeroDuration() ? TimedOut() : reason_;
 }
 
+absl::StatusOr<Tensor> Watchdog::ReadUntilStopped(
+    std::function<absl::StatusOr<Tensor>()> read) const {
+  std::packaged_task<absl::StatusOr<Tensor>()> task(std::move(read));
+  std::future<absl::StatusOr<Tensor>> value = task.get_future();
+  std::thread(std::move(task)).detach();
+  while (value.wait_for(kReadPollPeriod) != std::future_status::ready) {
+    const std::lock_guard lock(mutex_);
+    if (finished_ || !reason_.ok()) return absl::CancelledError("the command has stopped");
+  }
+  return value.get();
+}
+
 void Watchdog::Watch() {
   const sigset_t signals = StopSignals();
   int signal = -1;
@@ -77,14 +86,20 @@ void Watchdog::Watch() {
 
   std::unique_lock lock(mutex_);
   if (finished_) return;
-  if (!stop_) GiveUp(reason);
+  if (!stop_) {
+    ReportError(reason);
+    std::_Exit(1);
+  }
   reason_ = reason;
   changed_.notify_all();
   const auto end = std::chrono::steady_clock::now() + kGrace;
   const std::future<void> stopping = std::async(std::launch::async, std::exchange(stop_, nullptr));
-  if (!changed_.wait_until(lock, end, [this] { return finished_; })) GiveUp(reason);
-  // The command has returned, and has reported the reason itself.
-  if (stopping.wait_until(end) != std::future_status::ready) std::_Exit(1);
+  const bool returned = changed_.wait_until(lock, end, [this] { return finished_; });
+  lock.unlock();
+  if (returned && stopping.wait_until(end) == std::future_status::ready) return;
+  if (!returned) ReportError(reason);  // Otherwise the command has reported it.
+  Note("yonder: gave up waiting for the command to stop");
+  std::_Exit(1);
 }
 
 absl::Status Watchdog::TimedOut() const {

@@ -7,7 +7,9 @@
 #include <thread>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "yonder/tensor.h"
 
 namespace yonder::cli {
 
@@ -29,6 +31,10 @@ class Watchdog {
 
   // Why the command has to stop, waiting up to `timeout` for a reason. OK if it may go on.
   absl::Status Reason(absl::Duration timeout = absl::ZeroDuration()) const;
+
+  // Calls `read` on a thread of its own, and leaves it behind if the command stops or returns.
+  // Closing a session waits for its handlers, so one that may block on a pipe goes through this.
+  absl::StatusOr<Tensor> ReadUntilStopped(std::function<absl::StatusOr<Tensor>()> read) const;
 
  private:
   void Watch();

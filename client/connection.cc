@@ -31,6 +31,17 @@ void FillFromEnvironment(const char* variable, std::string& value) {
   if (value.empty() && text != nullptr) value = text;
 }
 
+absl::Status EnableFromEnvironment(const char* variable, bool& value) {
+  std::string text;
+  FillFromEnvironment(variable, text);
+  bool on = false;
+  if (!text.empty() && !absl::SimpleAtob(text, &on)) {
+    return absl::InvalidArgumentError(absl::StrCat(variable, " is \"", text, "\"; give 1 or 0"));
+  }
+  value |= on;
+  return absl::OkStatus();
+}
+
 struct Target {
   std::string uri;
   bool local = false;
@@ -125,19 +136,13 @@ std::string_view CauseOf(std::string_view cause) {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(std::string address,
                                                                ConnectOptions options) {
-  std::string tls;
   FillFromEnvironment("YONDER_SERVER", address);
-  FillFromEnvironment("YONDER_TLS", tls);
   FillFromEnvironment("YONDER_TLS_CA", options.tls_ca_file);
   FillFromEnvironment("YONDER_TLS_CERT", options.tls_cert_file);
   FillFromEnvironment("YONDER_TLS_KEY", options.tls_key_file);
   FillFromEnvironment("YONDER_TOKEN_FILE", options.token_file);
-  if (bool on = false; !tls.empty()) {
-    if (!absl::SimpleAtob(tls, &on)) {
-      return absl::InvalidArgumentError(absl::StrCat("YONDER_TLS is \"", tls, "\"; give 1 or 0"));
-    }
-    options.tls |= on;
-  }
+  YONDER_RETURN_IF_ERROR(EnableFromEnvironment("YONDER_TLS", options.tls));
+  YONDER_RETURN_IF_ERROR(EnableFromEnvironment("YONDER_INSECURE", options.insecure));
   if (address.empty()) address = wire::DefaultAddress();
   if (address == wire::DefaultAddress()) YONDER_RETURN_IF_ERROR(CheckDefaultFolder(address));
   YONDER_ASSIGN_OR_RETURN(Target target, ParseAddress(address));
@@ -155,6 +160,11 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(std::string addre
     connection->credentials_ = grpc::InsecureChannelCredentials();
   }
   if (!options.token_file.empty()) {
+    if (!connection->tls_ && !connection->local_ && !options.insecure) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the token would go to ", connection->address_,
+          " in clear text; use TLS (YONDER_TLS_CA), or allow that with YONDER_INSECURE=1"));
+    }
     YONDER_ASSIGN_OR_RETURN(const std::string token, ReadToken(options.token_file));
     connection->authorization_ = absl::StrCat("Bearer ", token);
   }

@@ -86,6 +86,19 @@ def test_the_command_needs_tls_and_a_known_token(by_token, keys):
     by_token.yonder("devices", *token, "--tls-ca", keys / "mallory.pem", status=1)
 
 
+def test_a_token_leaves_the_machine_only_over_tls_or_on_request(by_token):
+    # The client does not know this spelling for local. With no token file, it never connects.
+    remote = by_token.address.replace("127.0.0.1", "[::ffff:127.0.0.1]")
+
+    def error(**env):
+        command = ["devices", "--server", remote, "--token-file", "absent"]
+        return run_yonder(*command, status=1, env=os.environ | env).stderr
+
+    assert "in clear text" in error()
+    assert "absent" in error(YONDER_INSECURE="1")
+    assert "absent" in error(YONDER_TLS="1")
+
+
 def test_the_command_needs_a_certificate_that_the_authority_signed(by_certificate, keys):
     assert "carol" in by_certificate.yonder("devices", *certificate_of("carol", keys)).stdout
     by_certificate.yonder("devices", *certificate_of("mallory", keys), status=1)

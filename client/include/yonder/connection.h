@@ -17,6 +17,8 @@ struct ConnectOptions {
 
   // A file that holds a bearer token.
   std::string token_file;  // YONDER_TOKEN_FILE
+  // Lets the token go to another machine without TLS, where the network can read it.
+  bool insecure = false;  // YONDER_INSECURE=1
 
   // Names the session in `yonder top`. Empty means the program's name and process id.
   std::string label;

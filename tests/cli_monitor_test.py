@@ -1,5 +1,6 @@
 """`yonder devices`, `stats`, `top` and `trace`."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -10,11 +11,13 @@ import select
 import signal
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 from cli_support import RUNNING_TOTAL, background, eventually, identity, write
 from conftest import TIMEOUT
 from operations_processes import workers
+from operations_protocol import Peer, refused
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -107,6 +110,38 @@ def test_trace_records_streams_and_channels_until_ctrl_c(daemon):
     assert spans
     for (thread, start, length), (next_thread, next_start, _) in itertools.pairwise(spans):
         assert thread != next_thread or start + length <= next_start + 0.01
+
+
+def test_trace_has_tracks_for_uploads_and_downloads(start_daemon):
+    daemon = start_daemon()
+    large = np.ones(1 << 18, np.float32)
+    with Peer(daemon) as peer:
+        trace = peer.start("Trace", iter([{}]))
+        next(trace)
+        daemon.yonder("run", write("p", identity(f"f32[{large.size}]")), write("a.npy", large))
+        moved = collections.Counter()
+        for span in (span for reply in trace for span in reply.spans):
+            if span.track in ("uploads", "downloads"):
+                moved[span.track] += int(span.details["bytes"])
+            if len(moved) == 2:
+                break
+    assert moved == {"uploads": large.nbytes, "downloads": large.nbytes}
+
+
+def test_a_seventeenth_trace_is_refused_until_another_ends(start_daemon):
+    with Peer(start_daemon()) as peer:
+        traces = [peer.start("Trace", iter([{}])) for _ in range(16)]
+        for trace in traces:
+            next(trace)
+        with refused("RESOURCE_EXHAUSTED", "16 traces"):
+            next(peer.start("Trace", iter([{}])))
+        traces[0].cancel()
+
+        def starts():
+            with contextlib.suppress(grpc.RpcError):
+                return next(peer.start("Trace", iter([{}]))) is not None
+
+        eventually(starts)
 
 
 def test_trace_of_an_idle_daemon_is_valid(daemon):

@@ -33,7 +33,8 @@ class Peer:
     """A connection to a daemon. Requests are given as their fields."""
 
     def __init__(self, daemon: Daemon, token: str = "", roots: bytes | None = None) -> None:
-        options = [("grpc.enable_http_proxy", 0)]
+        # With a window that never grows, a response that a test leaves unread stays in the daemon.
+        options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._channel = (
             grpc.secure_channel(daemon.address, grpc.ssl_channel_credentials(roots), options)

@@ -17,6 +17,8 @@ using Thread = Scheduler::Thread;
 using Turn = Scheduler::Turn;
 
 constexpr size_t kMaxLabelBytes = 200;
+// Chunks that count against no limit. Ample for the library's six downloads at a time.
+constexpr uint64_t kFreeChunkBytes = 16 * wire::kChunkBytes;
 
 absl::Status Withdrawn() { return absl::CancelledError("the RPC was cancelled"); }
 
@@ -230,6 +232,38 @@ void Session::WhenArrived(Waiter& waiter, uint64_t sequence,
   Start(waiter, std::make_unique<Arrival>(*this, sequence, std::move(done)));
 }
 
+absl::Status Session::Attach(const Waiter& waiter, Abort abort) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  YONDER_RETURN_IF_ERROR(closed_);
+  attached_[&waiter].abort = std::move(abort);
+  return absl::OkStatus();
+}
+
+void Session::Detach(const Waiter& waiter) {
+  HoldChunk(waiter, 0).IgnoreError();
+  const Turn turn(context_.scheduler, Thread::kOther);
+  attached_.erase(&waiter);
+}
+
+absl::Status Session::HoldChunk(const Waiter& waiter, uint64_t bytes) {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  const Services& services = context_.services;
+  uint64_t& held = attached_.at(&waiter).chunk_bytes;
+  const uint64_t total = chunk_bytes_ - held + bytes;
+  const uint64_t counted = total - std::min(total, kFreeChunkBytes);
+  if (counted > services.limits.queued_bytes()) {
+    return LimitError("too many downloads are unread, or uploads ahead of their commands",
+                      "queued_bytes", services.limits.queued_bytes());
+  }
+  if (!chunk_backlog_.Cover(counted)) {
+    return LimitError("the daemon holds too many commands, replies and chunks",
+                      services.backlog.name(), services.backlog.limit());
+  }
+  held = bytes;
+  chunk_bytes_ = total;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::shared_ptr<Inflow>> Session::FindUpload(uint64_t sequence) {
   const Turn turn(context_.scheduler, Thread::kOther);
   YONDER_RETURN_IF_ERROR(closed_);
@@ -252,7 +286,7 @@ void Session::Download(Waiter& waiter, uint64_t buffer, const v1::ByteRange& ran
 
 void Session::Compile(Waiter& waiter, ProgramDraft draft, DescriptionCallback done) {
   const Turn turn(context_.scheduler, Thread::kNetwork);
-  Start(waiter, MakeRegistration(context_, std::move(draft), std::move(done)));
+  Start(waiter, MakeRegistration(context_, compiles_, std::move(draft), std::move(done)));
 }
 
 void Session::Close(const absl::Status& reason, bool expected) {
@@ -270,6 +304,10 @@ void Session::Close(const absl::Status& reason, bool expected) {
       scheduler.Defer([listener = std::move(listener), end] { listener->OnEnd(end); });
     }
   }
+  for (auto& [waiter, call] : attached_) {
+    scheduler.Defer(
+        [abort = std::move(call.abort), reason]() mutable { std::move(abort)(reason); });
+  }
 }
 
 int64_t Session::LastHeard() {
@@ -283,6 +321,11 @@ int64_t Session::LastHeard() {
 bool Session::IsBusySince(int64_t time) {
   const Turn turn(context_.scheduler, Thread::kOther);
   return !context_.scheduler.empty() || last_heard_ > time;
+}
+
+bool Session::HasEnded() {
+  const Turn turn(context_.scheduler, Thread::kOther);
+  return !closed_.ok() && context_.scheduler.empty();
 }
 
 bool Session::AttachSharedMemory(std::shared_ptr<const std::span<std::byte>> memory) {
@@ -300,15 +343,20 @@ std::span<std::byte> Session::shared_memory() const {
 v1::SessionInfo Session::Describe() {
   v1::SessionInfo info;
   info.set_number(number_);
-  info.set_label(label_);
   info.set_identity(identity());
   wire::ToProto(absl::Nanoseconds(Now() - opened_), info.mutable_age());
   const Turn turn(context_.scheduler, Thread::kOther);
+  info.set_label(closed_.ok() ? label_ : absl::StrCat(label_, " (closed)"));
   info.set_bytes_in_use(context_.memory->in_use());
   info.set_handles(context_.handles.size());
   for (const std::shared_ptr<Stream>& stream : admission_.streams()) {
     if (stream->handle == 0 && stream->unfinished == 0) continue;
     *info.add_streams() = context_.scheduler.Describe(*stream);
+  }
+  if (!compiles_.empty()) {
+    v1::StreamInfo& compiles = *info.add_streams();
+    compiles.set_command("compile");
+    compiles.set_queued(compiles_.size());
   }
   return info;
 }

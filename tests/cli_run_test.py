@@ -1,5 +1,6 @@
 """`yonder run`, `op` and `inspect`, against the real daemon."""
 
+import contextlib
 import os
 import re
 import signal
@@ -20,6 +21,7 @@ from cli_support import (
     write,
 )
 from conftest import ROOT, TIMEOUT, run_yonder
+from operations_processes import workers
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -138,13 +140,21 @@ def test_wrong_feeds_are_explained(daemon):
     assert warning == "yonder: warning: --feed 1=feed1.npy went unused\n"
 
 
-def test_a_timeout_stops_an_endless_loop(daemon):
-    done = daemon.yonder("run", "--timeout", 0.5, "--label", "late", write("p", ENDLESS), status=1)
+def assert_is_left_empty(daemon):
+    assert daemon.stats()["sessions"] == 0
+    # A launch keeps its memory, and its session's place in the listing, until it has stopped.
+    eventually(lambda: daemon.stats()["bytes_in_use"] == 0)
+    eventually(lambda: "\nsession " not in daemon.yonder("top").stdout)
+
+
+def test_a_timeout_stops_an_endless_loop(start_daemon):
+    daemon = start_daemon()
+    done = daemon.yonder("run", "--timeout", 0.5, write("p", ENDLESS), status=1)
     assert "DEADLINE_EXCEEDED: timed out after 500ms" in done.stderr
-    assert '"late"' not in daemon.yonder("top").stdout
+    assert_is_left_empty(daemon)
 
 
-def test_a_timeout_stops_a_compile(daemon):
+def test_a_timeout_stops_a_compile(start_daemon):
     # Tens of thousands of kernels, none of which XLA can share.
     steps = "".join(
         f"  p{i} = f32[{i + 1}] pad(x{i}, zero), padding=0_1\n"
@@ -161,21 +171,47 @@ ENTRY main {{
   zero = f32[] constant(0)
   x1 = f32[1] parameter(0)
 {steps}}}"""
-    compilations = daemon.stats()["compilations"]
+    daemon = start_daemon()
+    (worker,) = workers(daemon)
     arguments = [write("p", program), write("a.npy", np.ones(1, "f4"))]
-    assert "timed out" in daemon.yonder("run", "--timeout", 0.5, *arguments, status=1).stderr
-    assert daemon.stats()["compilations"] == compilations
+
+    # On a busy machine, the time may be up before the worker has the job.
+    def time_out():
+        assert "timed out" in daemon.yonder("run", "--timeout", 0.5, *arguments, status=1).stderr
+        return worker not in workers(daemon)
+
+    eventually(time_out)
+    assert daemon.stats()["compilations"] == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_the_launch_and_closes_the_session(daemon, number):
-    launches = daemon.stats()["launches"]
-    with background(daemon, "run", "--label", "looping", write("p", ENDLESS)) as process:
-        eventually(lambda: daemon.stats()["launches"] > launches)
+def test_a_signal_stops_the_launch_and_closes_the_session(start_daemon, number):
+    daemon = start_daemon()
+    with background(daemon, "run", write("p", ENDLESS)) as process:
+        eventually(lambda: daemon.stats()["launches"])
+        assert daemon.stats()["bytes_in_use"] > 0
         process.send_signal(number)
         assert process.communicate(timeout=TIMEOUT) == ("", "yonder: CANCELLED: interrupted\n")
         assert process.returncode == 1
-    assert "looping" not in daemon.yonder("top").stdout
+    assert_is_left_empty(daemon)
+
+
+def test_a_signal_does_not_wait_for_a_blocked_feed(start_daemon):
+    daemon = start_daemon()
+    os.mkfifo("pipe")
+    arguments = [write("p", RUNNING_TOTAL), write("n.npy", np.int32(1)), "--feed", "term=pipe"]
+
+    # Opening a pipe to write succeeds only once it has a reader.
+    def open_pipe():
+        with contextlib.suppress(OSError):
+            return os.open("pipe", os.O_WRONLY | os.O_NONBLOCK)
+
+    with background(daemon, "run", *arguments) as process, open(eventually(open_pipe), "wb"):
+        process.send_signal(signal.SIGINT)
+        # A command that is stuck says, on a second line, that it gave up.
+        assert process.communicate(timeout=TIMEOUT) == ("", "yonder: CANCELLED: interrupted\n")
+        assert process.returncode == 1
+    assert_is_left_empty(daemon)
 
 
 def test_a_timeout_holds_even_if_the_daemon_is_frozen(start_daemon):

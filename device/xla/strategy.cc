@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "device/xla/work.h"
 #include "xla/hlo/ir/hlo_computation.h"
 #include "xla/hlo/ir/hlo_instruction.h"
 #include "yonder/status_macros.h"
@@ -16,17 +17,13 @@ namespace {
 using xla::HloInstruction;
 using xla::HloOpcode;
 
-// Work is counted in arithmetic operations and words of memory, each at most about a nanosecond.
-constexpr double kWorkPerTranscendental = 10;
-constexpr double kWorkPerByte = 0.25;
+// In the units of work.h.
 constexpr double kWorkPerDispatch = 50;
 
 // Less than it costs to wake a thread.
 constexpr double kMaxBriefWork = 20e3;
 // An operation below this ends before other threads would have woken to share it.
 constexpr double kMaxSerialWork = 100e3;
-// How much faster than other kernels Eigen's products do their arithmetic.
-constexpr double kProductSpeedup = 16;
 // A tenth of the second within which a cancelled launch ends.
 constexpr double kMaxUncheckedWork = 100e6;
 // A thousand times what a check costs.
@@ -112,26 +109,25 @@ class Survey {
     const HloOpcode opcode = instruction->opcode();
     const bool control = opcode == HloOpcode::kWhile || opcode == HloOpcode::kCall ||
                          opcode == HloOpcode::kConditional;
+    const double unchecked_before = unchecked_work_;
     Effort callees;
     for (const xla::HloComputation* callee : instruction->called_computations()) {
       YONDER_ASSIGN_OR_RETURN(const Effort effort, Visit(*callee, in_kernel || !control));
       callees.Add(effort);
     }
-    if (opcode == HloOpcode::kWhile) return VisitLoop(instruction, callees, in_kernel);
+    if (opcode == HloOpcode::kWhile) {
+      return VisitLoop(instruction, callees, unchecked_before, in_kernel);
+    }
     if (control) return callees;
     needs_runtime |= NeedsRuntime(*instruction);
     if (in_kernel) return Effort();  // The kernel's own cost covers it.
-    // XLA gives -1 for what it cannot estimate.
-    const auto known = [](int64_t count) { return std::max(static_cast<double>(count), 0.0); };
-    const double flops = known(costs_.flop_count(*instruction));
-    const double rest = known(costs_.transcendental_count(*instruction)) * kWorkPerTranscendental +
-                        known(costs_.bytes_accessed(*instruction)) * kWorkPerByte;
-    const bool product = opcode == HloOpcode::kDot || opcode == HloOpcode::kConvolution;
-    largest_work = std::max(largest_work, (product ? flops / kProductSpeedup : flops) + rest);
-    return Effort{.operations = 1, .work = flops + rest};
+    const OperationWork work = EstimateWork(*instruction, costs_);
+    largest_work = std::max(largest_work, work.weighted);
+    return Effort{.operations = 1, .work = work.total};
   }
 
-  absl::StatusOr<Effort> VisitLoop(HloInstruction* loop, const Effort& step, bool in_kernel) {
+  absl::StatusOr<Effort> VisitLoop(HloInstruction* loop, const Effort& step,
+                                   double unchecked_before, bool in_kernel) {
     const std::optional<double> trips = TripCount(*loop);
     Effort effort = {.bounded = trips.has_value()};
     effort.Add(step, trips.value_or(kGuessedTrips));
@@ -143,15 +139,21 @@ class Survey {
           "cancelled; give it a small, constant trip count"));
     }
     (in_kernel ? has_loops_in_kernels : has_loops) = true;
-    if (is_long) {
+    if (in_kernel) return effort;
+    // Short loops add up, though one that ends before its first check would gain nothing from it.
+    const double unchecked = unchecked_before + effort.work;
+    if (is_long || (unchecked > kMaxUncheckedWork && effort.work > kWorkBetweenChecks)) {
       // A step of unknown length is a loop, whose own count of steps starts again each time.
       const double steps = step.bounded ? kWorkBetweenChecks / (step.work + 1) : 1;
       long_loops.push_back({loop, std::bit_floor(static_cast<uint32_t>(std::max(steps, 1.0)))});
+    } else {
+      unchecked_work_ = unchecked;
     }
     return effort;
   }
 
   const xla::HloCostAnalysis& costs_;
+  double unchecked_work_ = 0;  // Of the loops so far that got no check.
 };
 
 }  // namespace

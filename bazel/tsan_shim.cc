@@ -6,6 +6,7 @@
 
 #ifdef ABSL_HAVE_THREAD_SANITIZER
 #include <dlfcn.h>
+#include <grpc/grpc.h>
 #include <sanitizer/tsan_interface.h>
 
 #include <string>
@@ -17,10 +18,7 @@
 #define YONDER_QUOTE(name) #name
 #define YONDER_EXPAND_AND_QUOTE(name) YONDER_QUOTE(name)
 
-struct grpc_call;
-struct grpc_completion_queue;
 struct grpc_cq_completion;
-struct grpc_op;
 
 namespace {
 
@@ -53,14 +51,14 @@ void absl::Mutex::unlock() {
   prebuilt(this);
 }
 
-extern "C" int grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t count, void* tag,
-                                     void* reserved) {
+grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t count, void* tag,
+                                      void* reserved) {
   static auto* const prebuilt = Prebuilt<decltype(grpc_call_start_batch)>("grpc_call_start_batch");
   __tsan_release(tag);
   return prebuilt(call, ops, count, tag, reserved);
 }
 
-// From here the completion reaches its callback under an absl::Mutex.
+// From here the completion reaches its callback under an absl::Mutex, or a blocked caller below.
 void grpc_cq_end_op(grpc_completion_queue* queue, void* tag, absl::Status error,
                     void (*done)(void*, grpc_cq_completion*), void* argument,
                     grpc_cq_completion* storage, bool internal) {
@@ -68,6 +66,16 @@ void grpc_cq_end_op(grpc_completion_queue* queue, void* tag, absl::Status error,
       "_Z14grpc_cq_end_opP21grpc_completion_queuePv" + InAbseil("6Status") +
       "PFvS1_P18grpc_cq_completionES1_S6_b");
   __tsan_acquire(tag);
+  __tsan_release(tag);
   prebuilt(queue, tag, std::move(error), done, argument, storage, internal);
+}
+
+grpc_event grpc_completion_queue_pluck(grpc_completion_queue* queue, void* tag,
+                                       gpr_timespec deadline, void* reserved) {
+  static auto* const prebuilt =
+      Prebuilt<decltype(grpc_completion_queue_pluck)>("grpc_completion_queue_pluck");
+  const grpc_event event = prebuilt(queue, tag, deadline, reserved);
+  __tsan_acquire(tag);
+  return event;
 }
 #endif

@@ -71,8 +71,12 @@ def matmul() -> Workload:
     return jnp.matmul, (normal(1024, 1024), normal(1024, 1024))
 
 
+def count_to(steps: int, x: Any) -> jax.Array:
+    return jax.lax.fori_loop(0, steps, lambda i, y: y * 0.999 + i, x)
+
+
 def scalar_loop() -> Workload:
-    return lambda x: jax.lax.fori_loop(0, 10_000, lambda i, y: y * 0.999 + i, x), (np.float32(1),)
+    return functools.partial(count_to, 10_000), (np.float32(1),)
 
 
 WORKLOADS = {f.__name__: f for f in (mlp_step, transformer, convolutions, matmul, scalar_loop)}
@@ -101,6 +105,12 @@ def workload(platform: str, name: str, count: int) -> Samples:
     return time_per(count, run)
 
 
+def loop_step(platform: str, steps: int, count: int) -> Samples:
+    x = put(np.float32(1), platform)
+    loop = jax.jit(count_to, static_argnums=0)
+    return time_per(steps * count, lambda: [loop(steps, x) for _ in range(count)][-1].item())
+
+
 def chain(platform: str, count: int) -> Samples:
     def run(x: jax.Array) -> None:
         for _ in range(count):
@@ -126,4 +136,4 @@ def download(platform: str, size: int) -> Samples:
 
 
 if __name__ == "__main__":
-    serve({f.__name__: f for f in (workload, chain, launch_and_read, upload, download)})
+    serve({f.__name__: f for f in (workload, loop_step, chain, launch_and_read, upload, download)})

@@ -15,8 +15,8 @@ Json = dict[str, Any]
 
 def quantity(seconds: float, unit: str) -> str:
     value = seconds if unit == "s" else 1 / seconds
-    scales = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1, "m": 1e-3, "µ": 1e-6}
-    prefix = next((p for p, scale in scales.items() if value >= 0.9995 * scale), "µ")
+    scales = {"G": 1e9, "M": 1e6, "k": 1e3, "": 1, "m": 1e-3, "µ": 1e-6, "n": 1e-9}
+    prefix = next((p for p, scale in scales.items() if value >= 0.9995 * scale), "n")
     return f"{value / scales[prefix]:.3g} {prefix}{unit}"
 
 

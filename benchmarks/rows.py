@@ -47,6 +47,7 @@ def all_rows(rig: Rig) -> Iterator[Row]:
         yield from jax_rows(rig, transport)
     yield from peer_rows(rig)
     yield from cache_rows(rig)
+    yield from cancel_rows(rig)
     yield from growth_rows(rig)
 
 
@@ -161,18 +162,26 @@ def cache_rows(rig: Rig) -> Iterator[Row]:
     yield Row("cache", "First result from memory", first_result("C++", "memory"), cold, "s")
 
 
-def growth_rows(rig: Rig) -> Iterator[Row]:
-    def usual(series: Series, label: str) -> Series:
-        return Series(label, series.key, series.measure)
+def labelled(series: Series, label: str) -> Series:
+    return Series(label, series.key, series.measure)
 
-    one = usual(chain(rig, "TCP", depth=1000), "1 session")
+
+def cancel_rows(rig: Rig) -> Iterator[Row]:
+    """Only a loop that may run for long gets the check."""
+    checked = labelled(jax(rig, "TCP", "yonder", "loop_step", 20_000_000, 1), "with the check")
+    plain = labelled(jax(rig, "TCP", "yonder", "loop_step", 1_000_000, 20), "without")
+    yield Row("cancel", "Step of a scalar loop that can be cancelled", checked, plain, "s")
+
+
+def growth_rows(rig: Rig) -> Iterator[Row]:
+    one = labelled(chain(rig, "TCP", depth=1000), "1 session")
     for sessions in (10, 100):
         many = chain(rig, "TCP", depth=1000, sessions=sessions)
         yield Row("growth", f"Launch with {sessions} sessions", many, one, "s")
     base = chain(rig, "TCP")
     deep, wide = chain(rig, "TCP", depth=100_000), chain(rig, "TCP", handles=10_000)
-    yield Row("growth", "Launch with 100,000 queued", deep, usual(base, "10,000 queued"), "s")
-    yield Row("growth", "Launch with 10,000 handles", wide, usual(base, "1,000 handles"), "s")
+    yield Row("growth", "Launch with 100,000 queued", deep, labelled(base, "10,000 queued"), "s")
+    yield Row("growth", "Launch with 10,000 handles", wide, labelled(base, "1,000 handles"), "s")
     for name in ("upload", "download"):
         small, large = (client(rig, "TCP", name, size) for size in (BULK, 10 * BULK))
-        yield Row("growth", f"{name.title()} of 2.5 GiB", large, usual(small, "256 MiB"), "B/s")
+        yield Row("growth", f"{name.title()} of 2.5 GiB", large, labelled(small, "256 MiB"), "B/s")

@@ -204,7 +204,7 @@ absl::StatusOr<CompiledPtr> CompileCache::Load(Artifact artifact, const CompileJ
   compiled->bytes = artifact.SpaceUsedLong();
   if (artifact.description().compiled()) {
     YONDER_ASSIGN_OR_RETURN(compiled->executable, backend_.Load(artifact));
-    compiled->evaluated = job.goal() == CompileJob::EVALUATION;
+    compiled->evaluated = job.goal() == CompileJob::EVALUATION && !artifact.compiled_instead();
     compiled->bytes += kExecutableOverhead;
   }
   v1::ProgramDescription& description = compiled->description;

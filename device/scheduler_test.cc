@@ -174,5 +174,22 @@ TEST_F(SchedulerTest, RandomGraphsMatchASequentialModel) {
   }
 }
 
+TEST_F(SchedulerTest, ShortLaunchesAreReportedWhileALongOneRuns) {
+  TestClient& c = client();
+  const uint64_t mix = c.Compile("slow_mix");
+  const uint64_t spin = c.Compile("spin");
+  c.Put(1, 1);
+  const uint64_t hold = c.Hold(0);
+  uint64_t last = 0;
+  for (int i = 0; i < 10; ++i) {
+    last = c.Send(
+        "launch { program: $0 arguments { buffer: 1 } arguments { buffer: 1 } results: 0 }", mix);
+  }
+  const uint64_t endless = c.Send("launch { program: $0 }", spin);
+  c.Release(hold);
+  EXPECT_THAT(c.StatusOf(last), IsOk());
+  c.Cancel(endless);
+}
+
 }  // namespace
 }  // namespace yonder::device

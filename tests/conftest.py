@@ -26,6 +26,11 @@ BUILT = ROOT / ".dev/bazel-bin"
 TIMEOUT = 120
 
 
+def pytest_configure() -> None:
+    # Imported after JAX, with which it shares abseil's logging, it would abort the process.
+    import grpc  # noqa: F401
+
+
 def run_yonder(*arguments: object, status: int = 0, **options: Any) -> subprocess.CompletedProcess:
     """Runs the command and checks its exit status. `options` go to subprocess.run."""
     command = [YONDER, *map(str, arguments)]

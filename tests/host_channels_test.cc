@@ -194,6 +194,27 @@ TEST_F(Channels, RecvThatNobodyAnswersEndsAtItsDeadline) {
   EXPECT_TRUE(Fails(stream.Launch(converse, {Int(1), Int(0)}, options).Done(), kDeadlineExceeded));
 }
 
+TEST_F(Channels, SendThatWaitsForTheUsualRecvLeavesWithoutIt) {
+  const Executable farewell = Must(client.Compile(Mlir(R"(
+    func.func @main() -> I {
+      %zero = stablehlo.constant dense<0> : I
+      %first = stablehlo.after_all : TOKEN
+      %r:2 = stablehlo.while(%x = %zero, %token = %first) : I, TOKEN
+      cond {
+        %rounds = stablehlo.constant dense<50> : I
+        %more = stablehlo.compare LT, %x, %rounds : (I, I) -> tensor<i1>
+        stablehlo.return %more : tensor<i1>
+      } do {
+        %sent = "stablehlo.send"(%x, %token) SEND(1) NAMED("ask")} : (I, TOKEN) -> TOKEN
+        %y, %next = "stablehlo.recv"(%sent) RECV(2)} : (TOKEN) -> (I, TOKEN)
+        stablehlo.return %y, %next : I, TOKEN
+      }
+      %last = "stablehlo.send"(%r#0, %r#1) SEND(3) NAMED("ask")} : (I, TOKEN) -> TOKEN
+      return %r#0 : I
+    })")));
+  EXPECT_EQ(IntIn(stream.Launch(farewell, {}, Adding(1))[0]), 50);
+}
+
 TEST_F(Channels, PushedValuesComeFirstAndTheUnusedAreReported) {
   const Executable consume = Must(client.Compile(Consume()));
   HostChannels host;

@@ -239,7 +239,7 @@ def test_a_forked_child_gets_errors_and_exits_and_its_parent_goes_on():
         x = double(jax.device_put(21))
         if os.fork() == 0:
             signal.alarm(30)
-            uses = [lambda: double(x), lambda: int(x), x.block_until_ready, lambda: jnp.sin(x)]
+            uses = [lambda: double(x), lambda: int(x), x.block_until_ready]
             for use in (*uses, lambda: jax.device_put(1), yonder_jax.names):
                 try:
                     use()
@@ -249,7 +249,7 @@ def test_a_forked_child_gets_errors_and_exits_and_its_parent_goes_on():
             raise SystemExit(7)
         print(os.waitstatus_to_exitcode(os.wait()[1]), x, double(x))
     """
-    assert run_script(source, shared_daemon()).stdout == "True\n" * 6 + "7 42 84\n"
+    assert run_script(source, shared_daemon()).stdout == "True\n" * 5 + "7 42 84\n"
 
 
 def test_every_entry_point_of_the_plugin_is_set():

@@ -34,7 +34,11 @@ class Peer:
 
     def __init__(self, daemon: Daemon, token: str = "", roots: bytes | None = None) -> None:
         # With a window that never grows, a response that a test leaves unread stays in the daemon.
-        options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+        options = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._channel = (
             grpc.secure_channel(daemon.address, grpc.ssl_channel_credentials(roots), options)

@@ -1,6 +1,10 @@
-"""Mistakes that only a client written against the protos can make."""
+"""What only a client written against the protos can do, and get wrong."""
+
+import contextlib
+from pathlib import Path
 
 import pytest
+from cli_support import eventually
 from operations_protocol import Peer, refused, s32
 
 RECEIVES_ONE = """\
@@ -62,3 +66,20 @@ def test_run_takes_an_op_with_several_results(peer):
     vector = {"shape": {"type": "F32", "dims": [3]}, "values": [5, 9, 7]}
     run = peer.call("Run", op={"name": "TopKV2"}, arguments=[vector, s32(2)], op_results=2)
     assert [result.values for result in run.results] == [[9, 7], [1, 2]]
+
+
+def test_connections_beyond_those_with_a_thread_are_served_and_threads_end(start_daemon):
+    daemon = start_daemon()
+
+    def connection_threads():
+        count = 0
+        for name in Path(f"/proc/{daemon.process.pid}/task").glob("*/comm"):
+            with contextlib.suppress(OSError):  # The thread has just ended.
+                count += name.read_text() == "yonder-link\n"
+        return count
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            assert stack.enter_context(Peer(daemon)).call("ListDevices").devices
+        assert connection_threads() == 256
+    eventually(lambda: connection_threads() == 0)

@@ -262,5 +262,16 @@ TEST_F(FlowControl, CommandsThatAreStillInTheClientCanBeCancelledAndTimeOut) {
   EXPECT_EQ(IntIn(Flood()), 150);
 }
 
+using Sending = ClientTest;
+
+TEST_F(Sending, CommandsLeaveThoughTheUsualWaitDoesNotFollow) {
+  for (int round = 0; round < 20; ++round) {
+    for (int i = 0; i < 5; ++i) Must(stream.Synchronize());
+    const auto ran = std::make_shared<Gate>();
+    stream.Synchronize().OnReady([ran](const absl::Status&) { ran->CountDown(); });
+    Must(ran->Wait());
+  }
+}
+
 }  // namespace
 }  // namespace yonder::test

@@ -220,20 +220,6 @@ class TestFunctions:
         assert "writes to it too" in yonder.error("run", *program, "var:v", "--update", "0=v")
         assert yonder.read("v") == 0
 
-    def test_a_function_that_only_reads_a_variable_holds_up_no_other_session(self, yonder):
-        weight = tf.Variable(0.0)
-        yonder.assign("w", f32(0.5))
-        endless = yonder.function(
-            lambda: tf.while_loop(lambda x: x >= 0, lambda x: [x * weight], [1.0])
-        )
-        launches = yonder.daemon.stats()["launches"]
-        with background(yonder.daemon, "run", *yonder.container, *endless, "var:w") as process:
-            eventually(lambda: yonder.daemon.stats()["launches"] > launches)
-            assert_close(yonder.results("op", "Neg", "--timeout", "20", "var:w"), f32(-0.5))
-            assert process.poll() is None
-            process.send_signal(signal.SIGINT)
-            process.wait(TIMEOUT)
-
     def test_a_result_whose_size_depends_on_values_has_its_real_size(self, yonder):
         program = yonder.function(lambda x: tf.boolean_mask(x, x > 0), VECTOR)
         assert_close(yonder.run(*program, f32(1, -2, 3, -4)), f32(1, 3))
@@ -259,6 +245,22 @@ def send(value, key):
 
 def recv(key):
     return example.recv_from_host(key, SCALAR)
+
+
+# Apart from the class above, which also runs on plugins, where a loop cannot be cancelled.
+def test_a_function_that_only_reads_a_variable_holds_up_no_other_session(yonder):
+    weight = tf.Variable(0.0)
+    yonder.assign("w", f32(0.5))
+    endless = yonder.function(
+        lambda: tf.while_loop(lambda x: x >= 0, lambda x: [x * weight], [1.0])
+    )
+    launches = yonder.daemon.stats()["launches"]
+    with background(yonder.daemon, "run", *yonder.container, *endless, "var:w") as process:
+        eventually(lambda: yonder.daemon.stats()["launches"] > launches)
+        assert_close(yonder.results("op", "Neg", "--timeout", "20", "var:w"), f32(-0.5))
+        assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+        process.wait(TIMEOUT)
 
 
 class TestOutsideCompilation:

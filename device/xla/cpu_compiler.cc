@@ -273,6 +273,7 @@ absl::StatusOr<Artifact> CompileForCpu(const CompileTask& task, std::string_view
           "only XLA's evaluator has s1 and u1, and it cannot run this program; use pred or s8");
     } else {
       YONDER_ASSIGN_OR_RETURN(code, Compile(task, program));
+      artifact.set_compiled_instead(task.job().goal() == CompileJob::EVALUATION);
     }
     DescribeValues(program.description);
     artifact.set_code(code.SerializeAsString());

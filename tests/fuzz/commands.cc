@@ -94,7 +94,7 @@ class Script {
   // Returns whether any launch succeeded.
   bool Play() {
     while (!choices_.empty()) Step();
-    CHECK_OK(session().Cancel({}));
+    CHECK_OK(session().Cancel(Parse<v1::CancelRequest>("all: true")));
     bool launched = false;
     for (uint64_t sequence = 1; sequence <= last_; ++sequence) {
       const v1::Completion& completion = client_.CompletionOf(sequence);

@@ -128,6 +128,7 @@ class PluginBackend final : public Backend {
               return PluginProgram::Compile(plugin, *code, devices);
             },
             [&] { return absl::Now() < deadline ? cancellation.status() : TooSlow(); }));
+    artifact.set_compiled_instead(job.goal() == CompileJob::EVALUATION);
     program->Measure(*artifact.mutable_description());
     if (info_.capabilities.stored_executables()) {
       // Without it, Load compiles again.

@@ -23,6 +23,7 @@
 #include "unsupported/Eigen/CXX11/Tensor"
 #include "xla/backends/cpu/codegen/cpu_features.h"
 #include "xla/service/cpu/cpu_executable.h"
+#include "xla/service/cpu/runtime_matmul.h"
 #include "xla/service/custom_call_status_internal.h"
 #include "yonder/status_macros.h"
 
@@ -30,7 +31,9 @@ namespace yonder::device {
 
 class CpuRuntime {
  public:
-  explicit CpuRuntime(int threads) : client_(MakeCpuClient(threads)), caller_only_(&caller_, 1) {}
+  explicit CpuRuntime(int threads) : caller_only_(&caller_, 1), client_(MakeCpuClient(threads)) {
+    shared().getPool()->Schedule([this] { WarmUpProducts(); });
+  }
 
   xla::PjRtClient& client() const { return *client_; }
   // The compute pool.
@@ -39,15 +42,27 @@ class CpuRuntime {
   const Eigen::ThreadPoolDevice& caller_only() const { return caller_only_; }
 
  private:
+  // A process's first matrix product has oneDNN generate its kernels, which takes longer than
+  // loading a model from the disk cache does.
+  void WarmUpProducts() const {
+    constexpr int64_t kSide = 64;
+    std::vector<float> factor(kSide * kSide);
+    std::vector<float> product(kSide * kSide);
+    xla::ExecutableRunOptions options;
+    options.set_intra_op_thread_pool(&caller_only_);
+    __xla_cpu_runtime_EigenMatMulF32(&options, product.data(), factor.data(), factor.data(), kSide,
+                                     kSide, kSide, 0, 0);
+  }
+
   class CallingThread final : public Eigen::ThreadPoolInterface {
     void Schedule(std::function<void()> task) override { task(); }
     int NumThreads() const override { return 1; }
     int CurrentThreadId() const override { return 0; }
   };
 
-  std::unique_ptr<xla::TfrtCpuClient> client_;
   CallingThread caller_;
   Eigen::ThreadPoolDevice caller_only_;
+  std::unique_ptr<xla::TfrtCpuClient> client_;  // Last, since its pool may be using the others.
 };
 
 namespace {

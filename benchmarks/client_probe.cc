@@ -1,5 +1,7 @@
 // Measures Yonder through its C++ library. Each measurement's first argument is the daemon's
 // address, and each checks its result.
+#include <algorithm>
+#include <future>
 #include <optional>
 #include <thread>
 
@@ -77,6 +79,24 @@ Samples LaunchAndRead(Arguments& arguments) {
   return Gaps(moments);
 }
 
+// COUNT: the same with two uploads first, by a client that never waits but is called back.
+Samples CalledBack(Arguments& arguments) {
+  const Session& session = SessionOn(arguments);
+  std::vector<double> moments = {Seconds()};
+  for (int64_t left = arguments.Number(); left > 0; --left) {
+    session.stream.Upload(Scalar(0.0F));
+    const Buffer x = session.stream.Upload(Scalar(1.0F));
+    const auto result = std::make_shared<std::promise<float>>();
+    session.stream.Launch(session.increment, {x})[0].Download().OnReady(
+        [result](const absl::StatusOr<Tensor>& y) {
+          result->set_value(y->Value<float>().value());
+        });
+    CHECK_EQ(result->get_future().get(), 2);
+    moments.push_back(Seconds());
+  }
+  return Gaps(moments);
+}
+
 // COUNT DEPTH SESSIONS HANDLES: launches that each take the last one's result, DEPTH at a time
 // before a read. The sessions take turns, and each holds HANDLES other buffers.
 Samples Chain(Arguments& arguments) {
@@ -131,11 +151,17 @@ Samples HostLoop(Arguments& arguments) {
 }
 
 Samples HostSends(Arguments& arguments) {
+  int32_t delivered = 0;
   HostChannels host;
-  host.OnRecv(1, [](const HostMessage&) { return absl::OkStatus(); });
-  return RunLoop(arguments,
-                 absl::Substitute(kSend, "%u") + "%got = stablehlo.constant dense<1> : tensor<i32>",
-                 host, /*push=*/false);
+  host.OnRecv(1, [&](const HostMessage& message) {
+    CHECK_EQ(message.value.Value<int32_t>().value(), delivered++);
+    return absl::OkStatus();
+  });
+  Samples time = RunLoop(
+      arguments, absl::Substitute(kSend, "%u") + "%got = stablehlo.constant dense<1> : tensor<i32>",
+      host, /*push=*/false);
+  CHECK_GT(delivered, 0);
+  return time;
 }
 
 Samples HostPushes(Arguments& arguments) {
@@ -159,8 +185,14 @@ Buffer UploadAndWait(const Stream& stream, std::span<const std::byte> bytes) {
 Samples Upload(Arguments& arguments) {
   const Stream& stream = SessionOn(arguments).stream;
   const auto bytes = WarmBytes(arguments.Number());
+  // Spare memory in the daemon may hold the last upload's bytes.
+  static uint8_t stamp = 100;
+  std::ranges::fill(bytes, std::byte{++stamp});
   Buffer buffer;
   Samples time = TimePer(std::ssize(bytes), [&] { buffer = UploadAndWait(stream, bytes); });
+  for (size_t at = 0; at < bytes.size(); at += bytes.size() / 16) {
+    CHECK(buffer.Download(at, 1).Await()->bytes()[0] == bytes[at]);
+  }
   buffer = Buffer();
   CHECK_OK(
       stream.Synchronize().Await());  // So that the next measurement does not pay for the free.
@@ -172,9 +204,9 @@ Samples Download(Arguments& arguments) {
   const auto bytes = WarmBytes(arguments.Number());
   Buffer buffer = stream.Fill({std::ssize(bytes)}, Scalar(uint8_t{7}));
   CHECK_OK(buffer.Ready().Await());
-  bytes.back() = std::byte{0};
+  std::ranges::fill(bytes, std::byte{0});
   Samples time = TimePer(std::ssize(bytes), [&] { CHECK_OK(buffer.DownloadInto(bytes).Await()); });
-  CHECK(bytes.back() == std::byte{7});
+  CHECK_EQ(std::ranges::count(bytes, std::byte{7}), std::ssize(bytes));
   buffer = Buffer();
   CHECK_OK(stream.Synchronize().Await());
   return time;
@@ -214,6 +246,7 @@ Samples FirstResult(Arguments& arguments) {
 int main() {
   using namespace yonder::benchmarks;  // NOLINT(google-build-using-namespace)
   Serve({{"launch_and_read", LaunchAndRead},
+         {"called_back", CalledBack},
          {"chain", Chain},
          {"host_loop", HostLoop},
          {"host_sends", HostSends},

@@ -89,7 +89,7 @@ def prepare(platform: str, name: str) -> Workload:
     compiled = jax.jit(function)
     results = [jax.tree.leaves(compiled(*put(arguments, p))) for p in (platform, "cpu")]
     for got, wanted in zip(*results, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-2, atol=1e-2)
+        np.testing.assert_allclose(got, wanted, atol=2e-5 * np.abs(wanted).max())
     return compiled, put(arguments, platform)
 
 
@@ -103,6 +103,11 @@ def workload(platform: str, name: str, count: int) -> Samples:
         jax.block_until_ready(result)
 
     return time_per(count, run)
+
+
+def workload_and_wait(platform: str, name: str, count: int) -> Samples:
+    function, arguments = prepare(platform, name)
+    return time_each(count, lambda: jax.block_until_ready(function(*arguments)))
 
 
 def loop_step(platform: str, steps: int, count: int) -> Samples:
@@ -136,4 +141,17 @@ def download(platform: str, size: int) -> Samples:
 
 
 if __name__ == "__main__":
-    serve({f.__name__: f for f in (workload, loop_step, chain, launch_and_read, upload, download)})
+    serve(
+        {
+            f.__name__: f
+            for f in (
+                workload,
+                workload_and_wait,
+                loop_step,
+                chain,
+                launch_and_read,
+                upload,
+                download,
+            )
+        }
+    )

@@ -6,6 +6,7 @@ python benchmarks/report.py RESULTS.json [CHART.svg]
 import json
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,14 @@ def table(results: Json) -> Iterator[str]:
         cells += [times(row["ratio"]), " to ".join(map(times, row["spread"])), target]
         yield f"| {' | '.join(cells)} |"
 
-    if workloads := [row["ratio"] for row in results["rows"] if row["group"] == "workload"]:
-        mean = statistics.geometric_mean(workloads)
-        yield f"\nThe JAX workloads take {mean:.2f} of local JAX's time, as a geometric mean."
+    workloads = defaultdict(list)
+    for row in results["rows"]:
+        if row["group"] == "workload":
+            workloads[row["work"].rpartition(", ")[2]].append(row["ratio"])
+    for transport, ratios in workloads.items():
+        mean = statistics.geometric_mean(ratios)
+        target = "≤ 1" if mean <= 1 else "≤ 1, **missed**"
+        yield f"| Geometric mean of the workloads, {transport} | | | {times(mean)} | | {target} |"
     for transport, seen in results["footprint"].items():
         yield (
             f"\n{transport}: moving 1 GiB up and down raises peak memory by "

@@ -8,6 +8,8 @@ from rig import TRANSPORTS, Rig
 
 MIB = 1 << 20
 BULK = 256 * MIB
+# The most that a cost may grow, at ten times the size, to count as flat.
+FLAT = 1.25
 # JAX workloads, and the calls in one sample.
 WORKLOADS = {
     "mlp_step": 40,
@@ -87,6 +89,11 @@ def ping(rig: Rig, transport: str) -> Series:
 def launch_rows(rig: Rig, transport: str) -> Iterator[Row]:
     read = client(rig, transport, "launch_and_read", 2000)
     yield Row("launch", f"Launch and read, {transport}", read, ping(rig, transport), "s", 1.25)
+    called = client(rig, transport, "called_back", 1000)
+    yield Row(
+        "launch", f"Four commands and a callback, {transport}", called, ping(rig, transport), "s"
+    )
+
     local = Series("XLA in-process", ("xla",), lambda: rig.xla.ask("chain", 100_000))
     yield Row("launch", f"Chained launches, {transport}", chain(rig, transport), local, "/s", 0.25)
 
@@ -136,6 +143,10 @@ def jax_rows(rig: Rig, transport: str) -> Iterator[Row]:
         ours, local = (jax(rig, transport, p, "workload", name, count) for p in ("yonder", "cpu"))
         work = name.replace("_", " ").capitalize().replace("Mlp", "MLP")
         yield Row("workload", f"{work}, {transport}", ours, local, "s", 1.25)
+    ours, local = (
+        jax(rig, transport, p, "workload_and_wait", "scalar_loop", 500) for p in ("yonder", "cpu")
+    )
+    yield Row("jax", f"Scalar loop with a wait after each, {transport}", ours, local, "s")
 
 
 def peer_rows(rig: Rig) -> Iterator[Row]:
@@ -174,14 +185,26 @@ def cancel_rows(rig: Rig) -> Iterator[Row]:
 
 
 def growth_rows(rig: Rig) -> Iterator[Row]:
-    one = labelled(chain(rig, "TCP", depth=1000), "1 session")
+    # Each waits once, for the same number of launches in all.
+    one = labelled(chain(rig, "TCP", depth=100_000), "1 session")
     for sessions in (10, 100):
-        many = chain(rig, "TCP", depth=1000, sessions=sessions)
-        yield Row("growth", f"Launch with {sessions} sessions", many, one, "s")
+        many = chain(rig, "TCP", depth=100_000 // sessions, sessions=sessions)
+        yield Row("growth", f"Launch with {sessions} sessions", many, one, "s", FLAT)
     base = chain(rig, "TCP")
     deep, wide = chain(rig, "TCP", depth=100_000), chain(rig, "TCP", handles=10_000)
-    yield Row("growth", "Launch with 100,000 queued", deep, labelled(base, "10,000 queued"), "s")
-    yield Row("growth", "Launch with 10,000 handles", wide, labelled(base, "1,000 handles"), "s")
+    yield Row(
+        "growth", "Launch with 100,000 queued", deep, labelled(base, "10,000 queued"), "s", FLAT
+    )
+    yield Row(
+        "growth", "Launch with 10,000 handles", wide, labelled(base, "1,000 handles"), "s", FLAT
+    )
     for name in ("upload", "download"):
         small, large = (client(rig, "TCP", name, size) for size in (BULK, 10 * BULK))
-        yield Row("growth", f"{name.title()} of 2.5 GiB", large, labelled(small, "256 MiB"), "B/s")
+        yield Row(
+            "growth",
+            f"{name.title()} of 2.5 GiB",
+            large,
+            labelled(small, "256 MiB"),
+            "B/s",
+            1 / FLAT,
+        )

@@ -19,12 +19,12 @@ PERCENTILES = {"median": 50, "p99": 99}
 
 
 def measure(rows: list[Row], rounds: int) -> dict[tuple[object, ...], list[Samples]]:
-    """Each round takes every series once, a subject next to its reference. The first is dropped."""
+    """Each round takes every series once, forwards and backwards in turn. The first is dropped."""
     series = {side.key: side for row in rows for side in (row.subject, row.reference)}
     samples: dict[tuple[object, ...], list[Samples]] = {key: [] for key in series}
     for number in range(rounds + 1):
         print(f"round {number} of {rounds}" if number else "warming up", file=sys.stderr)
-        for key, side in series.items():
+        for key, side in reversed(series.items()) if number % 2 else series.items():
             samples[key].append(side.measure())
     return {key: taken[1:] for key, taken in samples.items()}
 
@@ -62,7 +62,7 @@ def hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument(
         "--only",
         default="",

@@ -11,10 +11,11 @@ namespace {
 
 // How long frees and acknowledgements wait for a command to travel with.
 constexpr auto kDoze = std::chrono::milliseconds(1);
-// A message costs as much as dozens of commands. So if more come right after one that had this
-// many, the sender lets them gather.
+// A message costs as much as dozens of commands. So if more come while one that had this many is
+// unanswered, the sender lets them gather, for as many pauses as they keep coming through.
 constexpr uint64_t kBusyCommands = 4;
-constexpr auto kBusyPause = std::chrono::microseconds(700);
+constexpr auto kBusyPause = std::chrono::microseconds(150);
+constexpr int kMostPauses = 4;
 // A wait is prompt if it follows no more commands than this, within this time.
 constexpr size_t kPromptCommands = 8;
 constexpr auto kPromptTime = std::chrono::microseconds(50);
@@ -128,6 +129,17 @@ void CommandQueue::FlushToWait() {
   Flush();
 }
 
+bool CommandQueue::Gather(std::unique_lock<std::mutex>& lock) {
+  for (int pauses = 0; pauses < kMostPauses; ++pauses) {
+    const uint64_t before = log_.last_sequence();
+    lock.unlock();
+    std::this_thread::sleep_for(kBusyPause);
+    lock.lock();
+    if (log_.last_sequence() == before) return false;
+  }
+  return true;
+}
+
 void CommandQueue::RunSender() {
   std::unique_lock lock(mutex_);
   // Returns whether it was woken.
@@ -138,16 +150,20 @@ void CommandQueue::RunSender() {
     wake_at_.reset();
     return woken;
   };
-  Clock::time_point busy_until;
+  uint64_t sent = 0;
+  bool flooded = false;  // Commands were still coming when the last message left.
   while (graph_.failure().ok()) {
     if (urgency_ != Urgency::kNow) {
       // Dozing after all activity spares a busy caller's frees the cost of waking this thread.
       if (wait(Urgency::kNow, Clock::now() + kDoze)) continue;
       if (urgency_ == Urgency::kNone &&
           wait(Urgency::kSoon, Clock::now() + std::chrono::hours(1))) {
+        flooded = false;
         continue;
       }
     }
+    const bool unanswered = graph_.in_flight() > log_.last_sequence() - flushed_;
+    flooded = (flooded || (unanswered && sent >= kBusyCommands)) && Gather(lock);
     const bool timed = graph_.next_deadline().has_value();
     lock.unlock();
     if (timed) {
@@ -156,9 +172,7 @@ void CommandQueue::RunSender() {
         return Urgency::kNow;
       });
     }
-    if (Clock::now() < busy_until) std::this_thread::sleep_for(kBusyPause);
-    const uint64_t sent = Flush();
-    if (sent >= kBusyCommands) busy_until = Clock::now() + kBusyPause;
+    sent = Flush();
     lock.lock();
   }
 }

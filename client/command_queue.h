@@ -92,6 +92,8 @@ class CommandQueue {
   bool ExpectsFlush();
   // Unlocks.
   void Raise(Urgency urgency, std::unique_lock<std::mutex>& lock);
+  // Pauses while commands keep coming, and returns whether they still do.
+  bool Gather(std::unique_lock<std::mutex>& lock);
   void RunSender();
   bool Receive(std::string_view message);
 

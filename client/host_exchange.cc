@@ -186,7 +186,7 @@ void HostExchange::Answer(const Turn& turn, const HostRequest& request) {
       turn.lock.unlock();
       status = Blame(request, turn.launch->RunHandler([&] {
         absl::StatusOr<Tensor> supplied = (**handler)(request, side.scratch);
-        if (supplied.ok()) value = Detach(*std::move(supplied));
+        if (supplied.ok()) value = Detach(std::move(*supplied));
         return supplied.status();
       }));
       turn.lock.lock();

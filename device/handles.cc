@@ -21,11 +21,12 @@ absl::Status Unknown(uint64_t handle) {
 absl::Status Handles::Add(uint64_t handle, Object object) {
   if (handle == 0) return absl::InvalidArgumentError("a new handle must not be zero");
   if (objects_.size() / 2 < limit_) {
-    const auto [existing, added] = objects_.try_emplace(handle, std::move(object));
+    const auto [existing, added] = objects_.try_emplace(handle);
     if (!added) {
       return absl::AlreadyExistsError(absl::StrCat("handle ", handle, " is already in use, for ",
                                                    kKinds[existing->second.index()]));
     }
+    existing->second = std::move(object);
   }
   if (objects_.size() > limit_) return LimitError("too many handles", "handles", limit_);
   return absl::OkStatus();

@@ -43,7 +43,7 @@ TEST_F(ChannelTest, PushedValuesArriveInOrderOnceAndTheRestAreReported) {
   const uint64_t sum = c.Compile("sum 2");
   const uint64_t hold = c.Hold(0);
   const uint64_t launch = c.Send("launch { program: $0 results: 1 }", sum);
-  for (const int ordinal : {1, 1, 2, 3, 2, 4}) c.Feed(launch, ordinal * 10, ordinal);
+  for (const int64_t ordinal : {1, 1, 2, 3, 2, 4}) c.Feed(launch, ordinal * 10, ordinal);
   c.Release(hold);
   EXPECT_EQ(c.Get(1).value(), 30);
   const v1::ChannelUse& use = c.CompletionOf(launch).launch().channels(0);

@@ -48,6 +48,7 @@ class Allowance {
 
   // Grows or shrinks to `bytes`, unless the budget has no room for that.
   bool Cover(uint64_t bytes);
+  uint64_t held() const { return held_; }
 
  private:
   Budget& budget_;

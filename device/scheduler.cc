@@ -43,6 +43,13 @@ absl::Status Scheduler::CheckReplyRoom(uint64_t more) {
   return LimitError("too many replies are unread or unacknowledged", "queued_bytes", limit);
 }
 
+absl::Status Scheduler::CheckUnread() {
+  constexpr uint64_t kOverdraft = 4 * Allowance::kStep;
+  const bool within = replies_.bytes() <= services_.limits.queued_bytes() &&
+                      queued_bytes_ + replies_.bytes() <= backlog_.held() + kOverdraft;
+  return within ? absl::OkStatus() : CheckReplyRoom(0);
+}
+
 absl::Status Scheduler::CheckRoom(const Operation& operation) {
   const v1::Limits& limits = services_.limits;
   if (operation.stream && operation.stream->unfinished >= limits.stream_credits()) {

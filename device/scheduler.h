@@ -66,8 +66,11 @@ class Scheduler {
   // or of the daemon.
   absl::Status CheckRoom(const Operation& operation);
   // Fails if the unread replies exceed those bytes, or would with `more`.
-  absl::Status CheckReplyRoom(uint64_t more = 0);
-  void Add(OperationPtr operation, std::optional<absl::Duration> timeout = {});
+  absl::Status CheckReplyRoom(uint64_t more);
+  // The same for the next command of any kind. A failure costs the client its RPC, so a session may
+  // overdraw the daemon's bytes by more than one that reads its replies will.
+  absl::Status CheckUnread();
+  void Add(OperationPtr owned, std::optional<absl::Duration> timeout = {});
   // Ends a command that never became an operation. `stream` may be null.
   void Reject(uint64_t sequence, Stream* stream, const absl::Status& error);
 
@@ -104,7 +107,7 @@ class Scheduler {
   absl::Status CoverBacklog(uint64_t more);
   void Drain(Thread thread, std::unique_lock<std::mutex>& lock);
   void ReleaseAndNotify(std::unique_lock<std::mutex>& lock);
-  // Puts off telling of routine replies, for a millisecond at most.
+  // Puts off telling of routine replies, for about a millisecond.
   void HoldReplies();
   void RunOnPool(Operation& operation);
   // Polls the operation if it can be, and applies any interruption.

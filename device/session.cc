@@ -99,6 +99,7 @@ void Session::Unsubscribe(Output output, const Listener& listener) {
   Subscription& subscription = SubscriptionTo(output);
   if (subscription.listener.get() != &listener) return;
   old = std::move(subscription.listener);
+  if (output == Output::kValuesAndRequests) context_.host.RewindValues(/*with_requests=*/false);
   Renew();
 }
 
@@ -137,7 +138,7 @@ absl::Status Session::Submit(const v1::SubmitRequest& request) {
       status = absl::InvalidArgumentError(
           absl::StrCat("command ", sequence, " came before command ", last + 1));
     } else {
-      status = scheduler.CheckReplyRoom();
+      status = scheduler.CheckUnread();
     }
     if (!status.ok()) break;
     admission_.Admit(++last, command);
@@ -252,7 +253,7 @@ absl::Status Session::HoldChunk(const Waiter& waiter, uint64_t bytes) {
   const uint64_t total = chunk_bytes_ - held + bytes;
   const uint64_t counted = total - std::min(total, kFreeChunkBytes);
   if (counted > services.limits.queued_bytes()) {
-    return LimitError("too many downloads are unread, or uploads ahead of their commands",
+    return LimitError("too many downloads are unread, or chunks ahead of their commands",
                       "queued_bytes", services.limits.queued_bytes());
   }
   if (!chunk_backlog_.Cover(counted)) {

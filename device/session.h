@@ -130,7 +130,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   Subscription& SubscriptionTo(Output output);
   // Needs a turn.
-  void Start(Waiter& waiter, OperationPtr operation);
+  void Start(Waiter& waiter, OperationPtr owned);
 
   const uint64_t number_;
   const std::string label_;

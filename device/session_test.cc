@@ -104,7 +104,7 @@ TEST_F(SessionTest, AClientThatStopsReadingIsCutOffAtTheLimit) {
 }
 
 TEST_F(SessionTest, SessionsThatStopReadingShareALimitThatSparesModestOnes) {
-  options_.limits.set_queued_bytes(2 * Allowance::kStep);
+  options_.limits.set_queued_bytes(6 * Allowance::kStep);
   v1::SubmitRequest junk;
   for (int i = 0; i < 1000; ++i) junk.add_commands();
   std::vector<std::string> ids;
@@ -117,8 +117,11 @@ TEST_F(SessionTest, SessionsThatStopReadingShareALimitThatSparesModestOnes) {
   };
   for (int i = 0; i < 4; ++i) EXPECT_THAT(flood(), Fails(kResourceExhausted, "`queued_bytes`"));
   EXPECT_THAT(flood(), Fails(kResourceExhausted, "for all sessions"));
-  client().Put(1, 7);
-  EXPECT_EQ(client().Get(1).value(), 7);
+  // Its replies pass a step before it reads them.
+  for (int i = 0; i < 10; ++i) ASSERT_THAT(client().session().Submit(junk), IsOk());
+  TestClient modest(runtime());
+  modest.Put(1, 7);
+  EXPECT_EQ(modest.Get(1).value(), 7);
   EXPECT_THAT(runtime().CloseSession("user", ids[0]), IsOk());
   EXPECT_THAT(flood(), Fails(kResourceExhausted, "`queued_bytes`"));
 }

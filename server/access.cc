@@ -134,7 +134,7 @@ absl::StatusOr<std::string> Access::Identify(const grpc::CallbackServerContext& 
     const auto auth = context.auth_context();
     for (const char* property : {"x509_common_name", "x509_subject_alternative_name"}) {
       const auto names = auth->FindPropertyValues(property);
-      const std::string name = names.empty() ? "" : std::string(names[0].data(), names[0].size());
+      std::string name = names.empty() ? "" : std::string(names[0].data(), names[0].size());
       if (!name.empty() && wire::Presentable(name, kMaxIdentityBytes) == name) return name;
     }
     return absl::UnauthenticatedError("the client's certificate has no name");

@@ -88,6 +88,7 @@ class UploadCall final : public BulkCall<grpc::ServerReadReactor<v1::UploadReque
  private:
   void OnReadDone(bool ok) override {
     if (!ok) {
+      if (caller_.context.IsCancelled()) return End(absl::CancelledError());
       if (session_) session_->Trace("uploads", "upload", bytes_, start_);
       return End(inflow_ && !partial_ ? inflow_->CheckWhole() : absl::OkStatus());
     }

@@ -63,8 +63,17 @@ class HostSendCall final : public Duplex<v1::HostSendRequest, v1::HostSendRespon
       last = std::max(last, value.launch());
     }
     if (session().HasArrived(last)) return Handled(session().Feed(request));
+    // The session's end fails the wait, so there is nothing else to do then.
+    absl::Status held = session().Attach(waiter(), [](const absl::Status&) {});
+    if (!held.ok()) return Handled(held);
+    held = session().HoldChunk(waiter(), request.SpaceUsedLong());
+    if (!held.ok()) {
+      session().Detach(waiter());
+      return Handled(held);
+    }
     session().WhenArrived(waiter(), last,
                           [this, alive = shared_from_this(), &request](absl::Status status) {
+                            session().Detach(waiter());
                             Handled(status.ok() ? session().Feed(request) : status);
                           });
   }

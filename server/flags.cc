@@ -33,8 +33,10 @@ CLI::Validator Size() {
     if (unit.size() == 2 && unit.ends_with('i')) unit.pop_back();
     const size_t power = unit.empty() ? 0 : std::string_view(" kmgt").find(unit);
     double number = 0;
-    if (unit.size() > 1 || power > 4 || !absl::SimpleAtod(text.substr(0, digits), &number) ||
-        (number = std::ldexp(number, static_cast<int>(10 * power))) < 1 || number > 0x1p60) {
+    const bool parsed =
+        unit.size() <= 1 && power <= 4 && absl::SimpleAtod(text.substr(0, digits), &number);
+    if (parsed) number = std::ldexp(number, static_cast<int>(10 * power));
+    if (!parsed || number < 1 || number > 0x1p60) {
       return absl::StrCat("\"", text, "\" is not a positive size, such as 4096 or 8GiB");
     }
     text = absl::StrCat(static_cast<uint64_t>(number));

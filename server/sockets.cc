@@ -46,7 +46,7 @@ absl::StatusOr<HostPort> SplitHostPort(const std::string& address) {
 }
 
 absl::StatusOr<std::string> SocketPathOf(const std::string& address) {
-  const std::string path(absl::StripPrefix(absl::StripPrefix(address, kUnix), "//"));
+  std::string path(absl::StripPrefix(absl::StripPrefix(address, kUnix), "//"));
   constexpr size_t kMost = sizeof(sockaddr_un::sun_path) - 1;
   if (!path.empty() && path.size() <= kMost) return path;
   return absl::InvalidArgumentError(absl::StrCat("a socket's path takes 1 to ", kMost, " bytes"));

@@ -25,7 +25,7 @@ class RunCall final : public grpc::ServerUnaryReactor {
  public:
   RunCall(const Caller& caller, const v1::RunRequest& request, v1::RunResponse& response) {
     const auto done = [this, &response](absl::StatusOr<v1::RunResponse> outcome) {
-      if (outcome.ok()) response = *std::move(outcome);
+      if (outcome.ok()) response = std::move(*outcome);
       Finish(ToGrpc(outcome.status()));
     };
     run_ = caller.identity.ok()

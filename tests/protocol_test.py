@@ -1,10 +1,12 @@
 """What only a client written against the protos can do, and get wrong."""
 
 import contextlib
+import queue
 from pathlib import Path
 
 import pytest
 from cli_support import eventually
+from conftest import TIMEOUT
 from operations_protocol import Peer, refused, s32
 
 RECEIVES_ONE = """\
@@ -83,3 +85,25 @@ def test_connections_beyond_those_with_a_thread_are_served_and_threads_end(start
             assert stack.enter_context(Peer(daemon)).call("ListDevices").devices
         assert connection_threads() == 256
     eventually(lambda: connection_threads() == 0)
+
+
+def test_values_ahead_of_their_launches_are_bounded(start_daemon):
+    with Peer(start_daemon("--limit", "queued_bytes=1MiB")) as peer:
+        value = {"launch": 1, "value": {"data": bytes(3 << 20)}}
+        early = {"session": peer.open(), "values": [value]}
+        ended = queue.SimpleQueue()
+        calls = [peer.start("HostSend", iter([early])) for _ in range(8)]
+        for call in calls:
+            call.add_done_callback(ended.put)
+        assert "`queued_bytes`" in ended.get(timeout=TIMEOUT).details()
+
+
+def test_requests_go_back_to_host_send_when_host_recv_ends(peer, session):
+    peer.call("Compile", session=session, handle=1, program={"text": RECEIVES_ONE})
+    subscription = {"session": session, "subscribe": True}
+    both = peer.start("HostRecv", iter([subscription | {"include_host_send": True}]))
+    with peer.submit(session, {"launch": {"program": 1, "results": [0]}}):
+        assert next(both).host_send.requests[0].channel_id == 2
+        requests = peer.start("HostSend", iter([subscription]))
+        both.cancel()
+        assert next(requests).requests[0].channel_id == 2

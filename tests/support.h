@@ -40,7 +40,7 @@ auto Must(const Future<T>& future) {
   return Must(future.Await(kPatience));
 }
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>
 absl::Status StatusOf(const absl::StatusOr<T>& outcome) {
   return outcome.status();

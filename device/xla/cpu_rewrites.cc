@@ -151,6 +151,7 @@ absl::Status RewriteTransfer(HloInstruction* done, int channel, bool partitioned
   const auto call = [&](const char* target, const xla::Shape& shape,
                         const std::vector<HloInstruction*>& operands) {
     std::vector<xla::Shape> layouts;
+    layouts.reserve(operands.size());
     for (const HloInstruction* one : operands) {
       layouts.push_back(one->shape().IsToken() ? one->shape() : WireShape(one->shape()));
     }

@@ -6,6 +6,7 @@
 #ifndef YONDER_DEVICE_BACKEND_H_
 #define YONDER_DEVICE_BACKEND_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -97,6 +98,9 @@ struct RunRequest {
   HostLink* host = nullptr;
   // Never null.
   const Cancellation* cancellation = nullptr;
+  // If not null, a backend sets this while the launch waits for its devices. One that fails there
+  // leaves it set, and has touched no argument, donated or not.
+  std::atomic<bool>* waits_for_device = nullptr;
 };
 
 // For each device in turn, the results and then the resource updates. A token is null.

@@ -41,7 +41,9 @@ struct TransferId {
 // A program's call of Send or Recv.
 struct Crossing : TransferId {
   int64_t start = 0;
-  HostLink::Done done;  // While the program waits.
+  // While the program waits.
+  HostLink::Done done;
+  Timer::Alarm deadline;
 };
 
 // One device's sent values, in order, until they are acknowledged.
@@ -99,7 +101,6 @@ class Inbox {
   struct Request {
     Crossing crossing;
     std::span<std::byte> destination;
-    Timer::Alarm deadline;
   };
 
   explicit Inbox(const v1::Limits& limits) : limits_(limits) {}

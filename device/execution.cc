@@ -72,10 +72,12 @@ absl::Status Execution::Reserve(Account& account,
 }
 
 absl::StatusOr<Values> Execution::Run(Counters& counters, HostLink* host,
-                                      const Cancellation& cancellation) {
+                                      const Cancellation& cancellation,
+                                      std::atomic<bool>& waits_for_device) {
   Reservation reservation = std::move(reservation_);
-  YONDER_ASSIGN_OR_RETURN(Outputs outputs,
-                          program_.executable->Run({devices_, request_, host, &cancellation}));
+  YONDER_ASSIGN_OR_RETURN(
+      Outputs outputs,
+      program_.executable->Run({devices_, request_, host, &cancellation, &waits_for_device}));
   if (outputs.size() != donors_.size()) {
     return absl::InternalError(absl::StrCat("the backend returned ", outputs.size(),
                                             " outputs instead of ", donors_.size()));

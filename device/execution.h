@@ -31,7 +31,8 @@ class Execution {
   absl::Status Reserve(Account& account, absl::FunctionRef<bool(size_t argument)> may_donate);
 
   // Returns, for each device in turn, the results and then the resource updates.
-  absl::StatusOr<Values> Run(Counters& counters, HostLink* host, const Cancellation& cancellation);
+  absl::StatusOr<Values> Run(Counters& counters, HostLink* host, const Cancellation& cancellation,
+                             std::atomic<bool>& waits_for_device);
 
  private:
   const Compiled& program_;

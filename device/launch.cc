@@ -1,6 +1,7 @@
 #include "device/launch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 
 #include "absl/strings/match.h"
@@ -65,6 +66,8 @@ class Launch final : public Operation {
   void DescribeWait(v1::StreamInfo& info) const override {
     if (!parked_on_.empty()) {
       info.set_waiting_for(parked_on_);
+    } else if (waits_for_device_) {
+      info.set_waiting_for("its device");
     } else if (channels_) {
       channels_->DescribeWait(returned_, info);
     }
@@ -336,33 +339,36 @@ class Launch final : public Operation {
   }
 
   absl::Status ReserveMemory() {
-    // The argument, if any, that each variable's memory goes to.
-    std::vector<std::optional<size_t>> taken(variables.size());
+    taken_.resize(variables.size());
     if (plan_.in_place) {
       for (size_t i = 0; i < arguments_.size(); ++i) {
         const LaunchPlan::Argument& argument = plan_.arguments[i];
-        if (argument.kind != Kind::kVariable || !written_[argument.index] || !arguments_[i])
+        if (argument.kind != Kind::kVariable || !written_[argument.index] || !arguments_[i]) {
           continue;
+        }
         transaction_->UpdateInPlace(argument.index);
-        taken[argument.index] = i;
+        taken_[argument.index] = i;
       }
     }
     execution_.emplace(*program_, plan_.devices, arguments_);
     const absl::Status reserved = execution_->Reserve(*context_.memory, [&](size_t i) {
       const auto& [kind, index, donate] = plan_.arguments[i];
-      if (kind == Kind::kVariable) return taken[index] && HasHolders(arguments_[i], 1);
+      if (kind == Kind::kVariable) return taken_[index] && HasHolders(arguments_[i], 1);
       // The other holder is the buffer, or the list of inline values.
       return donate && (kind != Kind::kBuffer || inputs[index].use_count() == 1) &&
              HasHolders(arguments_[i], 2);
     });
-    if (!reserved.ok() && transaction_) {
-      // The launch has not started, so nothing is lost.
-      for (size_t variable = 0; variable < taken.size(); ++variable) {
-        if (taken[variable]) transaction_->Assign(variable, arguments_[*taken[variable]]);
-      }
-      transaction_->Commit();
-    }
+    if (!reserved.ok()) RestoreVariables();
     return reserved;
+  }
+
+  // For a launch that fails before its program has started, so that nothing is lost.
+  void RestoreVariables() {
+    if (!transaction_) return;
+    for (size_t variable = 0; variable < taken_.size(); ++variable) {
+      if (taken_[variable]) transaction_->Assign(variable, arguments_[*taken_[variable]]);
+    }
+    transaction_->Commit();
   }
 
   absl::Status Execute() {
@@ -372,7 +378,9 @@ class Launch final : public Operation {
     if (program_->evaluated) counters.evaluated_launches.Add();
     for (const int device : plan_.devices) counters.device_launches[device].Add();
     counters.queue_nanos.Add(start - arrival_);
-    absl::StatusOr<Values> values = execution_->Run(counters, host_, cancellation());
+    absl::StatusOr<Values> values =
+        execution_->Run(counters, host_, cancellation(), waits_for_device_);
+    if (waits_for_device_) RestoreVariables();
     counters.run_nanos.Add(Now() - start);
     running_.reset();
     phase_ = Phase::kFinish;
@@ -427,6 +435,8 @@ class Launch final : public Operation {
   CompileCache::Ticket ticket_;
   CompiledPtr program_;
   std::vector<Write> writes_;
+  // The argument, if any, that each variable's memory goes to.
+  std::vector<std::optional<size_t>> taken_;
   std::vector<bool> written_;  // By variable.
   std::unique_ptr<Budget, ReturnOne> running_;
   std::optional<Execution> execution_;
@@ -435,6 +445,7 @@ class Launch final : public Operation {
 
   std::unique_ptr<LaunchChannels> channels_;
   std::string_view parked_on_;
+  std::atomic<bool> waits_for_device_ = false;
   bool returned_ = false;
 };
 

@@ -77,7 +77,18 @@ void LaunchChannels::Send(Site site, std::span<const std::byte> value, Done done
   device.asks_promptly &= crossing.start - *device.sending_since < kPromptNanos;
   crossing.number = ++device.transfers;
   const auto [entry, has_room] = device.sent.Push({std::move(crossing), *std::move(parcel)});
-  if (has_room) Resume(entry.crossing, /*waited=*/false, absl::OkStatus());
+  const v1::Capabilities& capabilities = context_.services.backend->info().capabilities;
+  if (has_room) {
+    Resume(entry.crossing, /*waited=*/false, absl::OkStatus());
+  } else if (capabilities.has_recv_timeout()) {
+    // This wait holds up the device just as a recv does.
+    const absl::Duration timeout = wire::FromProto(capabilities.recv_timeout());
+    entry.crossing.deadline = context_.scheduler.InterruptAfter(
+        timeout, launch_.sequence,
+        absl::DeadlineExceededError(absl::StrCat("the host took nothing from channel ",
+                                                 entry.crossing.channel_id, " within ",
+                                                 absl::FormatDuration(timeout))));
+  }
   if (has_room && device.asks_promptly) {
     context_.host.AnnounceValuesBeforeRequest();
   } else {
@@ -102,7 +113,7 @@ void LaunchChannels::Recv(Site site, std::span<std::byte> value, Done done) {
   Forget(device, 0);
   context_.host.AnnounceRequests();
   if (recv_timeout_ != absl::InfiniteDuration()) {
-    request.deadline = context_.scheduler.InterruptAfter(
+    request.crossing.deadline = context_.scheduler.InterruptAfter(
         recv_timeout_, launch_.sequence,
         absl::DeadlineExceededError(absl::StrCat("the host sent nothing on channel ",
                                                  request.crossing.channel_id, " within ",
@@ -252,6 +263,7 @@ void LaunchChannels::Abort(const absl::Status& reason) {
 
 void LaunchChannels::Resume(Crossing& crossing, bool waited, absl::Status status) {
   if (waited) CountWait(crossing);
+  crossing.deadline = {};
   context_.scheduler.Defer([done = std::exchange(crossing.done, nullptr),
                             status = std::move(status)]() mutable { std::move(done)(status); });
 }

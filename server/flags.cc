@@ -134,6 +134,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   uint64_t memory = AvailableMemory() / 4 * 3;
   double lease = absl::ToDoubleSeconds(flags.runtime.lease);
   double drain = 30;
+  double host_timeout = absl::ToDoubleSeconds(flags.plugin.host_timeout);
   bool no_cache = false;
   std::vector<std::string> limits;
   std::vector<std::string> plugin_options;
@@ -161,7 +162,12 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   auto* threads = add("--threads", flags.cpu.threads, "N", "Compute threads [one per core]")
                       ->check(CLI::Range(1, kMaxThreads).description(""));
   auto* plugin = add("--pjrt-plugin", flags.plugin.path, "PATH", "Serve a PJRT plugin's devices")
+                     ->check(Passes(CheckNotEmpty))
                      ->excludes(devices, threads);
+  add("--host-timeout", host_timeout, "SECONDS", "How long a plugin's device waits for a client")
+      ->check(Seconds(0.001))
+      ->capture_default_str()
+      ->needs(plugin);
   add("--pjrt-option", plugin_options, "NAME=VALUE", "An option for the plugin")->needs(plugin);
   add("--allow-custom-call", flags.workers.custom_calls, "TARGET", "Allow a custom call target");
 
@@ -207,6 +213,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   flags.cache_chosen = folder->count() > 0;
   flags.runtime.lease = absl::Seconds(lease);
   flags.drain = absl::Seconds(drain);
+  flags.plugin.host_timeout = absl::Seconds(host_timeout);
   const v1::Limits& chosen = flags.runtime.limits;
   flags.workers.compile_time = absl::Seconds(chosen.compile_seconds());
   flags.workers.compile_memory_bytes = chosen.compile_memory_bytes();

@@ -15,6 +15,9 @@ import tensorflow_test
 from cli_support import ADD, RUNNING_TOTAL, background, eventually, write
 from conftest import BUILT, TIMEOUT, YONDERD, Daemon
 from jax_support import run_script
+from limits_test import SENDS_FOR_EVER
+from operations_protocol import Peer
+from protocol_test import RECEIVES_ONE
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -117,6 +120,36 @@ def test_a_parked_recv_stalls_its_device_alone_and_waiting_launches_can_be_cance
             daemon.yonder(*add, "--device", 1)
             assert "DEADLINE_EXCEEDED" in daemon.yonder(*add, "--timeout", 0.3, status=1).stderr
         daemon.yonder(*add)
+
+
+def test_an_update_in_place_that_never_got_its_device_leaves_the_variable(upstream):
+    matrix = write("w.npy", np.ones((2, 3), np.float32))
+    update = ["run", write("p", ADD), "var:w", matrix, "--update", "0=w", "--in-place"]
+    with relay(upstream, OWN) as daemon:
+        daemon.yonder("vars", "load", matrix)
+        with parked_launch(daemon), background(daemon, *update) as waiting:
+            eventually(lambda: "waiting for its device" in daemon.yonder("top", "--once").stdout)
+            waiting.terminate()
+            waiting.wait(TIMEOUT)
+            eventually(lambda: "its device" not in daemon.yonder("top", "--once").stdout)
+        daemon.yonder("vars", "save", "saved")
+    np.testing.assert_array_equal(np.load("saved/w.npy"), np.load(matrix))
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [(RECEIVES_ONE, "sent nothing on"), (SENDS_FOR_EVER, "took nothing from")],
+    ids=["recv", "send"],
+)
+def test_an_absent_host_holds_a_device_only_until_the_deadline(upstream, program, cause):
+    with relay(upstream, OWN, "--host-timeout", 0.2) as daemon, Peer(daemon) as peer:
+        session = peer.open()
+        peer.call("Compile", session=session, handle=1, program={"text": program})
+        launch = {"launch": {"program": 1, "results": [0]}}
+        reply = peer.call("Submit", session=session, commands=[launch])
+        assert cause in reply.completions[0].error.message
+        matrix = write("a.npy", np.ones((2, 3), np.float32))
+        daemon.yonder("run", write("p", ADD), matrix, matrix)
 
 
 def test_sharded_programs_and_donation_work_from_jax(daemon):

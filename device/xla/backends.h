@@ -43,6 +43,8 @@ struct PluginOptions {
   std::string path;
   // Passed to the plugin's client. A value that reads as a boolean or a number is passed as one.
   std::map<std::string, std::string> options;
+  // A launch that waits for its host holds up its whole device, so it may not do so for long.
+  absl::Duration host_timeout = absl::Seconds(30);
 };
 
 absl::StatusOr<std::unique_ptr<Backend>> MakePluginBackend(const PluginOptions& options,

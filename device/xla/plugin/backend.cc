@@ -26,9 +26,6 @@ namespace {
 // Raise this with any change to what the worker makes of a program, or to `PluginCode`.
 constexpr int kCodeRevision = 1;
 
-// A parked recv holds up its whole device, so by default it may not wait for long.
-constexpr absl::Duration kRecvTimeout = absl::Seconds(30);
-
 // Load follows Compile at once, unless the client has gone. So few programs wait between the two.
 constexpr size_t kMostUnloadedPrograms = 32;
 
@@ -57,7 +54,7 @@ BackendInfo DescribeBackend(const std::shared_ptr<const Plugin>& plugin,
   info.capabilities.set_ordered_channels(HasStrictCallbacks(*plugin));
   info.capabilities.set_failing_transfers(HasStrictCallbacks(*plugin));
   info.capabilities.set_stored_executables(PluginProgram::CanBeStored(plugin));
-  wire::ToProto(kRecvTimeout, info.capabilities.mutable_recv_timeout());
+  wire::ToProto(options.host_timeout, info.capabilities.mutable_recv_timeout());
   return info;
 }
 

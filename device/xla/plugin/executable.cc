@@ -107,8 +107,10 @@ absl::StatusOr<Outputs> PluginExecutable::Run(const RunRequest& request) const {
                    .portable = portable_,
                    .devices = {request.devices.begin(), request.devices.end()},
                    .callbacks = callbacks};
+  if (request.waits_for_device != nullptr) *request.waits_for_device = true;
   YONDER_ASSIGN_OR_RETURN(launch.program, ProgramFor(request));
   YONDER_ASSIGN_OR_RETURN(launch.turn, turnstile_->Enter(request.devices, *request.cancellation));
+  if (request.waits_for_device != nullptr) *request.waits_for_device = false;
   YONDER_RETURN_IF_ERROR(GatherArguments(request, launch));
   absl::StatusOr<Outputs> outputs =
       RunAbandonably(std::move(launch), [&] { return request.cancellation->status(); });

@@ -185,7 +185,9 @@ Buffer UploadAndWait(const Stream& stream, std::span<const std::byte> bytes) {
 Samples Upload(Arguments& arguments) {
   const Stream& stream = SessionOn(arguments).stream;
   const auto bytes = WarmBytes(arguments.Number());
-  // Spare memory in the daemon may hold the last upload's bytes.
+  // This leaves the daemon memory that has been touched, and the stamp tells its bytes apart.
+  UploadAndWait(stream, bytes);
+  CHECK_OK(stream.Synchronize().Await());
   static uint8_t stamp = 100;
   std::ranges::fill(bytes, std::byte{++stamp});
   Buffer buffer;

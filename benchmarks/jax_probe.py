@@ -102,6 +102,7 @@ def workload(platform: str, name: str, count: int) -> Samples:
             result = function(*arguments)
         jax.block_until_ready(result)
 
+    run()  # Both sides' threads and memory have gone cold since the last round.
     return time_per(count, run)
 
 

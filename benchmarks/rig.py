@@ -124,7 +124,7 @@ class Rig(contextlib.ExitStack):
             before = daemon.peak_bytes(), client.peak_bytes()
             client.ask("upload", address, size)
             client.ask("download", address, size)
-            self.idle_cpu(daemon, 1)
+            self.idle_cpu(daemon, 6)  # Lets it give back spare memory and threads.
             return {
                 "daemon_copies": (daemon.peak_bytes() - before[0]) / size,
                 "client_copies": (client.peak_bytes() - before[1]) / size,

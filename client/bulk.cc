@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 
@@ -23,6 +24,15 @@ constexpr uint64_t kPartBytes = uint64_t{32} << 20;
 constexpr uint64_t kSharedWorkers = 3;
 constexpr uint64_t kSocketWorkers = 2;
 
+// Until a process has freed one large block, glibc gives any free 128 KiB back to the kernel. gRPC
+// would then fault in its read buffers anew for every chunk.
+void KeepReadBuffersMapped() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    void* volatile block = std::malloc(16 * wire::kChunkBytes);
+    std::free(block);
+  });
+}
 }  // namespace
 
 // The two ways to move a range of one value, and how to stop. The first way is given the slot's
@@ -115,6 +125,7 @@ absl::Status Bulk::Download(uint64_t buffer, uint64_t offset, std::span<std::byt
     return status;
   };
   ways.socket = [&](Stub& stub, grpc::ClientContext& context, Range range) {
+    KeepReadBuffersMapped();
     const auto reader = stub.Download(&context, request_for(range));
     uint64_t at = range.begin;
     for (v1::DownloadResponse response; reader->Read(&response);) {

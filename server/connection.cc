@@ -11,6 +11,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <mutex>
 #include <optional>
@@ -18,14 +19,19 @@
 #include <thread>
 #include <utility>
 
+#include "proto/spin.h"
 #include "server/errands.h"
 namespace yonder::server {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 using grpc_event_engine::experimental::SliceBuffer;
 using ResolvedAddress = grpc_event_engine::experimental::EventEngine::ResolvedAddress;
 
 constexpr int kMaxConnectionThreads = 256;
+// After this many quick turns in a row, the next message is worth staying awake for.
+constexpr uint64_t kTurnsOfADialogue = 6;
+constexpr std::chrono::microseconds kQuickTurn(150);
 // Reads are cut from blocks, which grow while reads fill them.
 constexpr size_t kSmallestBlock = 16 << 10;
 constexpr size_t kLargestBlock = 256 << 10;
@@ -99,7 +105,16 @@ class Pump {
         static_cast<int16_t>((read_.done ? POLLIN : 0) | (write_.done ? POLLOUT : 0));
     lock.unlock();
     std::array<pollfd, 2> watched = {{{wanted == 0 ? -1 : socket_, wanted}, {bell_.get(), POLLIN}}};
-    poll(watched.data(), watched.size(), wait ? -1 : 0);
+    const auto look = [&](int timeout) {
+      return poll(watched.data(), watched.size(), timeout) > 0;
+    };
+    if (wait) {
+      quick_turns_ = Clock::now() - woken_ < kQuickTurn ? quick_turns_ + 1 : 0;
+      if (quick_turns_ < kTurnsOfADialogue || !SpinBriefly([&] { return look(0); })) look(-1);
+      woken_ = Clock::now();
+    } else {
+      look(0);
+    }
     if (eventfd_t rings = 0; watched[1].revents != 0) eventfd_read(bell_.get(), &rings);
     return watched[0].revents;
   }
@@ -151,7 +166,8 @@ class Pump {
   const Descriptor bell_;
   grpc_slice block_ = grpc_empty_slice();  // What is left of the last.
   size_t block_bytes_ = kSmallestBlock;
-
+  Clock::time_point woken_;
+  uint64_t quick_turns_ = 0;
   std::mutex mutex_;
   std::thread::id thread_;
   PendingIo read_;

@@ -253,17 +253,18 @@ TEST_F(Channels, HandlerMayUseTheClientButNotWaitForItsOwnLaunch) {
     Must(launched.Wait());
     EXPECT_TRUE(Fails(launch.Done(), kFailedPrecondition));
     EXPECT_TRUE(Fails(launch[0].Download(), kFailedPrecondition));
-    // A nested launch's handler is waited for by this one, so the same holds for it.
+    // A nested launch's handler is waited for by this one, so the later of the two waits fails.
     HostChannels nested = Adding(1);
     nested.OnRecv(1, [&](const HostMessage&) { return StatusOf(stream.Synchronize()); });
     EXPECT_TRUE(
         Fails(other.Launch(converse, {Int(1), Int(0)}, nested).Done(), kFailedPrecondition));
-    return other.Launch(step, {earlier, Own("rounds")})[0].Download().Await(kPatience);
+    return client.NewStream().Launch(step, {earlier, Own("rounds")})[0].Download().Await(kPatience);
   });
   launch = stream.Launch(converse, {Own("rounds"), Int(0)}, host);
   launched.CountDown();
   EXPECT_EQ(IntIn(launch[0]), 13);
   Must(launch.Done());
+  StatusOf(other.Synchronize()).IgnoreError();
 }
 
 TEST_F(Channels, HandlerMayCloseOrDropItsClient) {

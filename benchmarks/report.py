@@ -39,26 +39,39 @@ def figure(side: Json, row: Json) -> str:
     return text
 
 
-def table(results: Json) -> Iterator[str]:
-    yield "| Work | Yonder | Beside | Ratio | Spread | Target |"
-    yield "|---|---|---|---|---|---|"
-    for row in results["rows"]:
-        target = ""
-        if row["target"]:
-            target = f"{'≤' if row['unit'] == 's' else '≥'} {row['target']:g}"
-            target += "" if margin(row) >= 1 else ", **missed**"
-        cells = [row["work"], figure(row["subject"], row), figure(row["reference"], row)]
-        cells += [times(row["ratio"]), " to ".join(map(times, row["spread"])), target]
-        yield f"| {' | '.join(cells)} |"
+def verdict(row: Json) -> str:
+    if not row["target"]:
+        return ""
+    target = f"{'≤' if row['unit'] == 's' else '≥'} {row['target']:g}"
+    return target if margin(row) >= 1 else f"{target}, **missed**"
 
+
+def means(results: Json) -> Iterator[Json]:
+    """A row for the JAX workloads together, on each transport."""
     workloads = defaultdict(list)
     for row in results["rows"]:
         if row["group"] == "workload":
             workloads[row["work"].rpartition(", ")[2]].append(row["ratio"])
     for transport, ratios in workloads.items():
-        mean = statistics.geometric_mean(ratios)
-        target = "≤ 1" if mean <= 1 else "≤ 1, **missed**"
-        yield f"| Geometric mean of the workloads, {transport} | | | {times(mean)} | | {target} |"
+        yield {
+            "work": f"Geometric mean of the workloads, {transport}",
+            "reference": {"name": "local JAX"},
+            "unit": "s",
+            "ratio": statistics.geometric_mean(ratios),
+            "target": 1,
+        }
+
+
+def table(results: Json) -> Iterator[str]:
+    yield "| Work | Yonder | Beside | Ratio | Spread | Target |"
+    yield "|---|---|---|---|---|---|"
+    for row in results["rows"]:
+        cells = [row["work"], figure(row["subject"], row), figure(row["reference"], row)]
+        cells += [times(row["ratio"]), " to ".join(map(times, row["spread"])), verdict(row)]
+        yield f"| {' | '.join(cells)} |"
+
+    for row in means(results):
+        yield f"| {row['work']} | | | {times(row['ratio'])} | | {verdict(row)} |"
     for transport, seen in results["footprint"].items():
         yield (
             f"\n{transport}: moving 1 GiB up and down raises peak memory by "
@@ -75,7 +88,7 @@ def draw(results: Json, path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     from matplotlib import pyplot
 
-    rows = [row for row in results["rows"] if row["target"]]
+    rows = [row for row in (*results["rows"], *means(results)) if row["target"]]
     rows.sort(key=lambda row: row["work"], reverse=True)
     margins = [margin(row) for row in rows]
     chart, axes = pyplot.subplots(figsize=(9, 0.8 + 0.23 * len(rows)), layout="constrained")

@@ -18,7 +18,7 @@ namespace yonder::device {
 namespace {
 
 // Raise this with any change to what the worker makes of a program, or to how that is loaded.
-constexpr int kCodeRevision = 1;
+constexpr int kCodeRevision = 2;
 
 // Each device of a launch takes a thread, and XLA's pool has no use for more.
 constexpr int kMaxDevices = 256;

@@ -236,6 +236,7 @@ absl::StatusOr<CpuCode> Compile(const CompileTask& task, Program& program) {
   CpuCode code;
   code.set_brief(strategy.brief);
   code.set_serial(strategy.serial);
+  for (const std::string& name : strategy.long_operations) code.add_long_operations(name);
   v1::MemoryNeeds& memory = *program.description.mutable_memory();
   if (strategy.whole) {
     module.clear_schedule();

@@ -16,7 +16,6 @@
 #include "device/xla/crew.h"
 #include "device/xla/host_memory.h"
 #include "device/xla/lane.h"
-#include "device/xla/work.h"
 #include "proto/wire.h"
 #include "tensorflow/core/public/version.h"
 #include "tsl/platform/denormal.h"
@@ -145,23 +144,6 @@ absl::StatusOr<BufferPlan> PlanBuffers(const xla::cpu::CpuExecutable& executable
     }
   }
   return plan;
-}
-
-absl::StatusOr<OperationNames> FindLongOperations(const xla::HloModule& module,
-                                                  const xla::PjRtClient& client) {
-  // Tens of milliseconds, beside which a change of threads costs nothing.
-  constexpr double kLongWork = 50e6;
-  YONDER_ASSIGN_OR_RETURN(const auto costs, client.GetHloCostAnalysis());
-  YONDER_RETURN_IF_ERROR(module.entry_computation()->Accept(costs.get()));
-  OperationNames names;
-  for (const xla::HloComputation* computation : module.computations()) {
-    if (computation->IsFusionComputation()) continue;
-    for (const xla::HloInstruction* instruction : computation->instructions()) {
-      if (EstimateWork(*instruction, *costs).weighted >= kLongWork)
-        names.emplace(instruction->name());
-    }
-  }
-  return names;
 }
 
 // The memory of one run on one device.
@@ -350,11 +332,8 @@ absl::StatusOr<std::unique_ptr<Executable>> LoadCpuExecutable(
   // It is for debuggers, and holds another copy of every constant.
   executable->set_hlo_proto(nullptr);
   if (executable->has_thunks()) {
-    OperationNames long_operations;
-    if (!code.serial()) {
-      YONDER_ASSIGN_OR_RETURN(long_operations,
-                              FindLongOperations(executable->module(), runtime->client()));
-    }
+    const OperationNames long_operations(code.long_operations().begin(),
+                                         code.long_operations().end());
     YONDER_RETURN_IF_ERROR(AdaptToLanes(executable->thunks(), long_operations));
   }
   YONDER_ASSIGN_OR_RETURN(BufferPlan plan, PlanBuffers(*executable, description));

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "device/xla/work.h"
 #include "xla/hlo/ir/hlo_computation.h"
 #include "xla/hlo/ir/hlo_instruction.h"
 #include "yonder/status_macros.h"
@@ -17,13 +16,15 @@ namespace {
 using xla::HloInstruction;
 using xla::HloOpcode;
 
-// In the units of work.h.
+// Work is counted in arithmetic operations and words of memory, each at most about a nanosecond.
 constexpr double kWorkPerDispatch = 50;
 
 // Less than it costs to wake a thread.
 constexpr double kMaxBriefWork = 20e3;
 // An operation below this ends before other threads would have woken to share it.
 constexpr double kMaxSerialWork = 100e3;
+// Tens of milliseconds, beside which a change of threads costs nothing.
+constexpr double kLongWork = 50e6;
 // A tenth of the second within which a cancelled launch ends.
 constexpr double kMaxUncheckedWork = 100e6;
 // A thousand times what a check costs.
@@ -49,6 +50,27 @@ struct Effort {
     bounded &= other.bounded;
   }
 };
+
+struct OperationWork {
+  double total = 0;
+  // Less for a product, whose arithmetic is faster than other kernels'.
+  double weighted = 0;
+};
+
+// `costs` has visited the instruction.
+OperationWork EstimateWork(const HloInstruction& instruction, const xla::HloCostAnalysis& costs) {
+  constexpr double kWorkPerTranscendental = 10;
+  constexpr double kWorkPerByte = 0.25;
+  constexpr double kProductSpeedup = 16;
+  // XLA gives -1 for what it cannot estimate.
+  const auto known = [](int64_t count) { return std::max(static_cast<double>(count), 0.0); };
+  const double flops = known(costs.flop_count(instruction));
+  const double rest = known(costs.transcendental_count(instruction)) * kWorkPerTranscendental +
+                      known(costs.bytes_accessed(instruction)) * kWorkPerByte;
+  const bool product =
+      instruction.opcode() == HloOpcode::kDot || instruction.opcode() == HloOpcode::kConvolution;
+  return {.total = flops + rest, .weighted = (product ? flops / kProductSpeedup : flops) + rest};
+}
 
 std::optional<double> TripCount(const HloInstruction& loop) {
   const auto config = loop.backend_config<xla::WhileLoopBackendConfig>();
@@ -103,6 +125,7 @@ class Survey {
   bool needs_runtime = false;
   double largest_work = 0;
   std::vector<LongLoop> long_loops;
+  std::vector<std::string> long_operations;
 
  private:
   absl::StatusOr<Effort> Visit(HloInstruction* instruction, bool in_kernel) {
@@ -123,6 +146,7 @@ class Survey {
     if (in_kernel) return Effort();  // The kernel's own cost covers it.
     const OperationWork work = EstimateWork(*instruction, costs_);
     largest_work = std::max(largest_work, work.weighted);
+    if (work.weighted >= kLongWork) long_operations.emplace_back(instruction->name());
     return Effort{.operations = 1, .work = work.total};
   }
 
@@ -174,6 +198,7 @@ absl::StatusOr<Strategy> ChooseStrategy(const xla::HloModule& module,
                effort.work <= effort.operations * kMaxWholeWorkPerOperation &&
                module.instruction_count() <= kMaxWholeInstructions,
       .long_loops = std::move(survey.long_loops),
+      .long_operations = std::move(survey.long_operations),
   };
 }
 

@@ -2,6 +2,7 @@
 #define YONDER_DEVICE_XLA_STRATEGY_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -27,6 +28,8 @@ struct Strategy {
   // as a thunk, so it is many times faster compiled whole, into one function.
   bool whole = false;
   std::vector<LongLoop> long_loops;
+  // The names of the operations that each take tens of milliseconds or more.
+  std::vector<std::string> long_operations;
 };
 
 // `costs` has visited the entry. Fails for a loop that could be neither bounded nor cancelled.

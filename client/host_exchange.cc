@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "client/clock.h"
 #include "client/thread_pool.h"
 #include "google/protobuf/arena.h"
 #include "proto/spin.h"
@@ -140,7 +141,7 @@ void HostExchange::Serve(Dialogue& dialogue, int device) {
 
 bool HostExchange::Linger(const Turn& turn) {
   DeviceSide& side = turn.side;
-  const auto end = std::chrono::steady_clock::now() + kLinger;
+  const auto end = Clock::now() + kLinger;
   side.has_news = false;
   turn.lock.unlock();
   SpinBriefly([&] { return side.has_news.load(); });

@@ -1,6 +1,7 @@
 #include "device/host_port.h"
 
 #include <utility>
+
 #include "device/launch_channels.h"
 #include "proto/wire.h"
 
@@ -11,14 +12,9 @@ HostPort::HostPort(Scheduler& scheduler) : scheduler_(scheduler) {
   scheduler.Watch(requests);
 }
 
-// One alarm serves all the values before it, since setting it wakes the timer's thread.
 void HostPort::AnnounceValuesBeforeRequest() {
   if (!merged_) return AnnounceValues();
-  if (holding_) return;
-  holding_ = scheduler_.After(absl::Milliseconds(1), [this] {
-    holding_.reset();
-    AnnounceValues();
-  });
+  scheduler_.NotifySoon(values);
 }
 
 void HostPort::Fill(uint64_t& cursor,

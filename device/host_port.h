@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "device/listener.h"
@@ -50,7 +49,6 @@ class HostPort {
   Scheduler& scheduler_;
   std::map<uint64_t, LaunchChannels*> launches_;
   bool merged_ = false;  // Requests go to the subscriber of the values.
-  std::optional<Timer::Alarm> holding_;
   uint64_t values_cursor_ = 0;
   uint64_t requests_cursor_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "device/inflow.h"
 
 #include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "proto/wire.h"
 #include "yonder/status_macros.h"

@@ -2,8 +2,10 @@
 #define YONDER_DEVICE_LISTENER_H_
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/status.h"
+#include "device/timer.h"
 
 namespace yonder::device {
 
@@ -23,7 +25,8 @@ class Listener {
 // One output's place for a listener. Guarded by the session's lock.
 struct Subscription {
   std::shared_ptr<Listener> listener;
-  bool ready = false;  // The listener is told when the lock is released.
+  bool ready = false;                // The listener is told when the lock is released.
+  std::optional<Timer::Alarm> soon;  // Sets `ready` when it rings.
 };
 
 }  // namespace yonder::device

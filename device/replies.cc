@@ -1,6 +1,7 @@
 #include "device/replies.h"
 
 #include <algorithm>
+
 #include "proto/wire.h"
 
 namespace yonder::device {

@@ -15,6 +15,7 @@ using Step = Operation::Step;
 // thread, hands them to the pool. A few round trips' worth.
 constexpr int64_t kSliceNanos = 500'000;
 constexpr int64_t kShortRunNanos = 250'000;
+
 uint64_t QueuedBytes(const Operation& operation) {
   uint64_t bytes = 256 + 64 * (operation.inputs.size() + operation.outputs.size());
   for (const auto& [key, writes] : operation.variables) {
@@ -198,10 +199,15 @@ void Scheduler::Drain(Thread thread, std::unique_lock<std::mutex>& lock) {
 void Scheduler::HoldReplies() {
   if (!replies_.subscription.ready || !replies_.routine()) return;
   replies_.subscription.ready = false;
-  if (holding_) return;
-  holding_ = After(absl::Milliseconds(1), [this] {
-    holding_.reset();
-    replies_.subscription.ready = true;
+  NotifySoon(replies_.subscription);
+}
+
+// One alarm serves all the news before it, since setting it wakes the timer's thread.
+void Scheduler::NotifySoon(Subscription& subscription) {
+  if (subscription.soon) return;
+  subscription.soon = After(absl::Milliseconds(1), [&subscription] {
+    subscription.soon.reset();
+    subscription.ready = true;
   });
 }
 

@@ -61,6 +61,8 @@ class Scheduler {
 
   // Has the listener told, at the end of each turn that marks `subscription` ready.
   void Watch(Subscription& subscription) { subscriptions_.push_back(&subscription); }
+  // Marks a watched subscription ready within about a millisecond.
+  void NotifySoon(Subscription& subscription);
 
   // Fails if a command like this one would exceed its credits, or the queued bytes of the session
   // or of the daemon.
@@ -80,6 +82,7 @@ class Scheduler {
   bool idle() const { return pending_.size() == internal_; }
   bool empty() const { return pending_.empty(); }
   bool has_internal() const { return internal_ > 0; }
+
   // Polls a waiting operation again.
   void Wake(Operation& operation);
   // The same for use without a turn, on any thread, at any time.
@@ -90,8 +93,6 @@ class Scheduler {
   void InterruptIf(absl::FunctionRef<bool(const Operation&)> chosen, const absl::Status& reason);
   [[nodiscard]] Timer::Alarm InterruptAfter(absl::Duration delay, uint64_t sequence,
                                             absl::Status reason);
-  // Calls `action` in a turn of its own, unless the session is gone by then.
-  [[nodiscard]] Timer::Alarm After(absl::Duration delay, absl::AnyInvocable<void() &&> action);
 
   // Calls `action` once the lock is released.
   void Defer(absl::AnyInvocable<void() &&> action) { deferred_.push_back(std::move(action)); }
@@ -107,7 +108,9 @@ class Scheduler {
   absl::Status CoverBacklog(uint64_t more);
   void Drain(Thread thread, std::unique_lock<std::mutex>& lock);
   void ReleaseAndNotify(std::unique_lock<std::mutex>& lock);
-  // Puts off telling of routine replies, for about a millisecond.
+  // Calls `action` in a turn of its own, unless the session is gone by then.
+  [[nodiscard]] Timer::Alarm After(absl::Duration delay, absl::AnyInvocable<void() &&> action);
+  // Puts off telling of routine replies.
   void HoldReplies();
   void RunOnPool(Operation& operation);
   // Polls the operation if it can be, and applies any interruption.
@@ -130,7 +133,6 @@ class Scheduler {
   Allowance backlog_{services_.backlog};
   VariableOrder variable_order_;
   Replies replies_;
-  std::optional<Timer::Alarm> holding_;
   std::vector<Subscription*> subscriptions_;
   absl::InlinedVector<absl::AnyInvocable<void() &&>, 2> deferred_;
 };

@@ -169,7 +169,7 @@ TEST_F(SessionTest, RepeatedCommandsAreSkippedAndGapsAreRefused) {
 
 TEST_F(SessionTest, AnUploadKeepsTheFirstCopyOfEachByteInAnyOrder) {
   TestClient& c = client();
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   for (uint64_t buffer = 1; buffer <= 50; ++buffer) {
     const uint64_t upload =
         c.Send("upload { buffer: $0 bulk: true value { shape { type: U8 dims: 40 } } }", buffer);

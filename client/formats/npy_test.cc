@@ -78,7 +78,7 @@ TEST(Npy, MutatedFilesGiveAnErrorOrDataFromTheFile) {
   const std::string original =
       File("{'descr': '>c8', 'fortran_order': True, 'shape': (2, 1, 3), }\n", std::string(48, 'x'));
   constexpr std::string_view kAlphabet = "0123456789,()'<>{}[ #Vfiu\x01\xff";
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   int accepted = 0;
   for (int round = 0; round < 5000; ++round) {
     std::string file = original;
